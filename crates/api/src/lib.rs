@@ -1,0 +1,1 @@
+//! Protos, parsed names and quantities, validation and manifests.

@@ -1,0 +1,1 @@
+//! Pulls, imports, verifies and unpacks OCI images.

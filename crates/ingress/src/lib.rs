@@ -1,0 +1,1 @@
+//! The gateway that routes requests to actors and wakes them.

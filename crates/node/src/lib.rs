@@ -1,0 +1,1 @@
+//! One worker's actors, prepared sandboxes, spares and logs.

@@ -1,0 +1,1 @@
+//! Sandboxes: gVisor, and the namespaces, mounts and cgroups around it.
