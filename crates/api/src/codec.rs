@@ -1,0 +1,148 @@
+//! The servers' codec. It refuses a request that holds an unknown field or enum number, since
+//! ignoring one would promise the caller something that does not happen.
+
+use std::marker::PhantomData;
+
+use prost::{Message, Name, bytes::Buf, bytes::Bytes};
+use prost_reflect::{DynamicMessage, Kind, Value};
+use tonic::Status;
+use tonic::codec::{Codec, DecodeBuf, Decoder};
+use tonic_prost::ProstEncoder;
+
+use crate::proto::descriptor;
+
+pub(crate) struct StrictCodec<Reply, Request>(PhantomData<(Reply, Request)>);
+
+impl<Reply, Request> Default for StrictCodec<Reply, Request> {
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<Reply, Request> Codec for StrictCodec<Reply, Request>
+where
+    Reply: Message + Send + 'static,
+    Request: Name + Default + Send + 'static,
+{
+    type Encode = Reply;
+    type Decode = Request;
+    type Encoder = ProstEncoder<Reply>;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstEncoder::default()
+    }
+
+    fn decoder(&mut self) -> Self {
+        Self::default()
+    }
+}
+
+impl<Reply, Request: Name + Default> Decoder for StrictCodec<Reply, Request> {
+    type Item = Request;
+    type Error = Status;
+
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Request>, Status> {
+        decode_strictly(buffer.copy_to_bytes(buffer.remaining())).map(Some)
+    }
+}
+
+/// Both passes read from `Bytes`, so `bytes` fields are shared with the input, not copied.
+fn decode_strictly<M: Name + Default>(wire: Bytes) -> Result<M, Status> {
+    let malformed = |error| Status::invalid_argument(format!("malformed {}: {error}", M::NAME));
+    let message = DynamicMessage::decode(descriptor::<M>(), wire.clone()).map_err(malformed)?;
+    if let Some(Unknown { path, what }) = first_unknown(&message) {
+        let path = path.strip_prefix('.').unwrap_or(M::NAME);
+        return Err(Status::invalid_argument(format!(
+            "{path}: unknown {what}; leave it out, or upgrade the server"
+        )));
+    }
+    M::decode(wire).map_err(malformed)
+}
+
+struct Unknown {
+    path: String,
+    what: String,
+}
+
+impl Unknown {
+    fn here(what: String) -> Self {
+        Self { path: String::new(), what }
+    }
+
+    fn under(mut self, step: &str) -> Self {
+        self.path.insert_str(0, step);
+        self
+    }
+}
+
+fn first_unknown(message: &DynamicMessage) -> Option<Unknown> {
+    if let Some(field) = message.unknown_fields().next() {
+        return Some(Unknown::here(format!("field number {}", field.number())));
+    }
+    message.fields().find_map(|(field, value)| {
+        Some(first_unknown_in(value, &field.kind())?.under(&format!(".{}", field.name())))
+    })
+}
+
+fn first_unknown_in(value: &Value, kind: &Kind) -> Option<Unknown> {
+    match (value, kind) {
+        (Value::Message(message), _) => first_unknown(message),
+        (Value::List(items), _) => items
+            .iter()
+            .enumerate()
+            .find_map(|(index, item)| Some(first_unknown_in(item, kind)?.under(&format!("[{index}]")))),
+        (Value::EnumNumber(number), Kind::Enum(values)) if values.get_value(*number).is_none() => {
+            Some(Unknown::here(format!("{} number {number}", values.name())))
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ate, hibernal};
+
+    fn nested(field: u8, inner: &[u8]) -> Vec<u8> {
+        [&[field << 3 | 2, inner.len() as u8], inner].concat()
+    }
+
+    fn refusal(wire: Vec<u8>) -> String {
+        let status = decode_strictly::<ate::CreateActorTemplateRequest>(wire.into()).unwrap_err();
+        assert_eq!(status.code(), tonic::Code::InvalidArgument);
+        status.message().to_owned()
+    }
+
+    #[test]
+    fn unknown_fields_are_refused_with_their_path() {
+        let field_15 = [15 << 3, 1];
+        assert!(refusal(field_15.into()).starts_with("CreateActorTemplateRequest: unknown field number 15"));
+        let containers = [nested(3, &[]), nested(3, &nested(6, &field_15))].concat();
+        assert!(
+            refusal(nested(1, &containers))
+                .starts_with("actor_template.containers[1].wakeup_probe: unknown field number 15")
+        );
+    }
+
+    #[test]
+    fn unknown_enum_numbers_are_refused() {
+        assert!(refusal(nested(1, &nested(5, &[2 << 3, 9]))).starts_with(
+            "actor_template.snapshot_config.preferred_fidelity: unknown SnapshotFidelity number 9"
+        ));
+    }
+
+    #[test]
+    fn truncated_requests_are_refused() {
+        assert!(refusal(vec![1 << 3 | 2, 5]).starts_with("malformed"));
+    }
+
+    #[test]
+    fn import_chunks_are_not_copied() {
+        let request = hibernal::ImportImageRequest { chunk: vec![7; 4096].into(), name: "app".into() };
+        let wire = Bytes::from(request.encode_to_vec());
+        let decoded: hibernal::ImportImageRequest = decode_strictly(wire.clone()).unwrap();
+        assert_eq!(decoded, request);
+        assert!(wire.as_ptr_range().contains(&decoded.chunk.as_ptr()));
+    }
+}
