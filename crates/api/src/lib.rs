@@ -1,10 +1,15 @@
 //! Protos, parsed names and quantities, validation and manifests.
 
+pub mod admit;
 pub mod capabilities;
 mod codec;
+pub mod entrance;
+mod field;
+pub mod manifest;
 pub mod names;
 mod proto;
 pub mod quantity;
+mod suggest;
 
 pub use proto::DESCRIPTOR_SET;
 pub use proto::hibernal::v1 as hibernal;

@@ -10,10 +10,13 @@ pub enum QuantityError {
     Malformed(String),
     #[error("the quantity is too large or has too many digits")]
     OutOfRange,
+    #[error("the suffix m means thousandths of a byte; write Mi or M")]
+    Millibytes,
 }
 
 pub fn parse_bytes(text: &str) -> Result<i64, QuantityError> {
-    parse(text, 0)
+    let bytes = parse(text, 0)?;
+    if text.ends_with('m') { Err(QuantityError::Millibytes) } else { Ok(bytes) }
 }
 
 /// Reads a number of CPUs: `2` is 2000 and `500m` is 500.
@@ -71,9 +74,14 @@ mod tests {
 
     #[test]
     fn bytes_take_binary_decimal_and_exponent_suffixes() {
-        for (text, bytes) in
-            [("0", 0), ("4Gi", 4 << 30), ("1.5Ki", 1536), ("2G", 2_000_000_000), ("12e3", 12_000), ("+1k", 1000)]
-        {
+        for (text, bytes) in [
+            ("0", 0),
+            ("4Gi", 4 << 30),
+            ("1.5Ki", 1536),
+            ("2G", 2_000_000_000),
+            ("12e3", 12_000),
+            ("+1k", 1000),
+        ] {
             assert_eq!(parse_bytes(text), Ok(bytes), "{text}");
         }
     }
@@ -87,7 +95,21 @@ mod tests {
 
     #[test]
     fn anything_else_is_refused() {
-        for bad in ["", "Gi", ".", "-1", "1.2.3", "4GB", "4gi", "1 Gi", "1e", "8Ei", "1e100", "1e99999999999"] {
+        for bad in [
+            "",
+            "Gi",
+            ".",
+            "-1",
+            "1.2.3",
+            "512m",
+            "4GB",
+            "4gi",
+            "1 Gi",
+            "1e",
+            "8Ei",
+            "1e100",
+            "1e99999999999",
+        ] {
             assert!(parse_bytes(bad).is_err(), "{bad:?}");
         }
     }

@@ -1,0 +1,39 @@
+//! What happens to a request between decoding and its handler.
+//!
+//! A handler may assume that required fields are present, names are labels and defaults are filled
+//! in. Whatever needs the store (existence, immutability, page tokens) is left to it.
+
+mod common;
+mod container;
+mod gates;
+mod location;
+mod requests;
+mod template;
+#[cfg(test)]
+mod tests;
+mod volume;
+
+pub use gates::{Gate, Gates, PREVIEW_HEADER, UnknownGate};
+pub use location::{LocationError, storage_directory};
+use tonic::{Request, Status};
+
+/// A request that [`admit`] knows the rules for.
+pub trait Admit {
+    /// Checks preview gates, drops what only the server may set, fills in defaults, and validates.
+    fn admit(&mut self, preview: Preview<'_>) -> Result<(), Status>;
+}
+
+/// Preview fields need the consent of both the server and the caller.
+#[derive(Debug, Clone, Copy)]
+pub struct Preview<'a> {
+    gates: &'a Gates,
+    caller_agrees: bool,
+}
+
+/// The request as its handler should see it, or INVALID_ARGUMENT led by a field path.
+pub fn admit<R: Admit>(request: Request<R>, gates: &Gates) -> Result<R, Status> {
+    let caller_agrees = request.metadata().get(PREVIEW_HEADER).is_some_and(|value| value == "true");
+    let mut message = request.into_inner();
+    message.admit(Preview { gates, caller_agrees })?;
+    Ok(message)
+}

@@ -1,0 +1,95 @@
+//! Rules for a template as a whole.
+
+use super::common::{self, Scope};
+use super::{Gate, Preview, container, storage_directory, volume};
+use crate::ate::{ActorTemplate, GoldenSnapshotMode, PreV1, Resources, SnapshotConfig, SnapshotFidelity};
+use crate::field::{Checked, Field};
+
+const DEFAULT_PROBE_TIMEOUT_SECONDS: i32 = 30;
+
+pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> Checked {
+    let config = template.snapshot_config.get_or_insert_default();
+    if !config.storage_location.is_empty() {
+        let at = at.child("snapshot_config.storage_location");
+        if template.pre_v1.is_none() {
+            preview.require(Gate::PerTemplateSnapshotLocation, &at)?;
+        }
+        at.at_most(&config.storage_location, 1024)?;
+        common::expanded(&at, &config.storage_location)?;
+        at.parsed(storage_directory(&config.storage_location))?;
+    }
+    template.status = None;
+    common::new_metadata(at, &mut template.metadata, Scope::Atespace)?;
+    default_snapshot_config(config);
+    default_probes(template);
+    validate(at, template)
+}
+
+fn default_snapshot_config(config: &mut SnapshotConfig) {
+    if config.preferred_fidelity == SnapshotFidelity::Unspecified as i32 {
+        config.set_preferred_fidelity(SnapshotFidelity::Memory);
+    }
+    let golden = config.golden_snapshot_config.get_or_insert_default();
+    if golden.mode == GoldenSnapshotMode::Unspecified as i32 {
+        golden.set_mode(GoldenSnapshotMode::Enabled);
+    }
+}
+
+fn default_probes(template: &mut ActorTemplate) {
+    for probe in template.containers.iter_mut().filter_map(|container| container.wakeup_probe.as_mut()) {
+        if probe.timeout_seconds == 0 {
+            probe.timeout_seconds = DEFAULT_PROBE_TIMEOUT_SECONDS;
+        }
+        if let Some(http_get) = probe.http_get.as_mut().filter(|http_get| http_get.path.is_empty()) {
+            http_get.path = "/".into();
+        }
+    }
+}
+
+fn validate(at: &Field, template: &ActorTemplate) -> Checked {
+    let ActorTemplate { containers, volumes, .. } = template;
+    common::worker_selector(at, &template.worker_selector)?;
+
+    let volumes_at = at.child("volumes");
+    volumes_at.each(volumes, 0..=32, volume::validate)?;
+    volumes_at.distinct("name", volumes.iter().map(|volume| &volume.name))?;
+
+    let containers_at = at.child("containers");
+    containers_at.each(containers, 1..=10, |at, each| container::validate(at, each, volumes))?;
+    containers_at.distinct("name", containers.iter().map(|container| &container.name))?;
+
+    for (index, volume) in volumes.iter().enumerate() {
+        let mut mounts = containers.iter().flat_map(|container| &container.volume_mounts);
+        volumes_at.index(index).ensure(
+            mounts.any(|mount| mount.name == volume.name),
+            "no container mounts this volume; add it to a container's volume_mounts, or remove it",
+        )?;
+    }
+
+    let resources = template.resources.and_then(|resources| resources.limits);
+    limits(&at.child("resources.limits"), resources.unwrap_or_default())?;
+    at.child("golden_egress_policy").unsupported_if(template.golden_egress_policy.is_some(), "remove it")?;
+    template.pre_v1.as_ref().map_or(Ok(()), |hints| pre_v1(&at.child("pre_v1"), hints))
+}
+
+fn limits(at: &Field, limits: Resources) -> Checked {
+    let cpu = at.child("cpu_millicores");
+    cpu.ensure(limits.cpu_millicores != 0, "is required; set it, for example to 1000 for one CPU")?;
+    cpu.within(limits.cpu_millicores, 1..=999_999)?;
+    at.child("memory_bytes")
+        .ensure(limits.memory_bytes > 0, "must be above 0; set it, for example to 1073741824 (1Gi)")?;
+    if limits.disk_bytes != 0 {
+        at.child("disk_bytes").within(limits.disk_bytes, 16 << 20..=1 << 40)?;
+    }
+    if limits.processes != 0 {
+        at.child("processes").within(limits.processes, 8..=32768)?;
+    }
+    Ok(())
+}
+
+fn pre_v1(at: &Field, hints: &PreV1) -> Checked {
+    let class = at.child("sandbox_class");
+    class.unsupported_if(hints.sandbox_class == "microvm", "use gVisor")?;
+    class.ensure(matches!(&*hints.sandbox_class, "" | "gvisor"), "is not a sandbox class; use gvisor")?;
+    at.child("config_name").at_most(&hints.config_name, 253)
+}

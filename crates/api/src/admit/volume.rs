@@ -1,0 +1,54 @@
+//! Rules for a volume.
+
+use super::common;
+use crate::ate::{ActorMetadataDataSource, ActorMetadataField, SystemInfoVolumeSource, Volume};
+use crate::field::{Checked, Field};
+
+pub fn validate(at: &Field, volume: &Volume) -> Checked {
+    common::label(&at.child("name"), &volume.name)?;
+    at.exactly_one(&[
+        ("durable_dir", volume.durable_dir.is_some()),
+        ("external", volume.external.is_some()),
+        ("system_info", volume.system_info.is_some()),
+        ("image", volume.image.is_some()),
+    ])?;
+    at.child("external").unsupported_if(volume.external.is_some(), "use durable_dir")?;
+    if let Some(image) = &volume.image {
+        common::pinned_image(&at.child("image.reference"), &image.reference)?;
+    }
+    volume.system_info.as_ref().map_or(Ok(()), |source| system_info(&at.child("system_info"), source))
+}
+
+fn system_info(at: &Field, volume: &SystemInfoVolumeSource) -> Checked {
+    let mut has_metadata = false;
+    at.child("data_sources").each(&volume.data_sources, 0..=8, |at, source| {
+        at.exactly_one(&[
+            ("actor_metadata", source.actor_metadata.is_some()),
+            ("trust_bundle", source.trust_bundle.is_some()),
+        ])?;
+        at.child("trust_bundle").unsupported_if(source.trust_bundle.is_some(), "remove it")?;
+        let at = at.child("actor_metadata");
+        at.ensure(!has_metadata, "a volume takes only one; put all the items in the first")?;
+        has_metadata = true;
+        actor_metadata(&at, at.required(source.actor_metadata.as_ref())?)
+    })
+}
+
+fn actor_metadata(at: &Field, source: &ActorMetadataDataSource) -> Checked {
+    let mut files = Vec::new();
+    at.child("items").each(&source.items, 1..=8, |at, item| {
+        at.child("field").ensure(
+            item.field() != ActorMetadataField::Unspecified,
+            "is required; use ACTOR_METADATA_FIELD_NAME, _ATESPACE or _UID",
+        )?;
+        let at = at.child("path");
+        at.text(&item.path, 255)?;
+        at.ensure(
+            common::is_normal_relative(&item.path) && !item.path.contains('\0'),
+            "use a relative path, such as actor-name, with no '.', '..', empty segment or NUL",
+        )?;
+        at.ensure(item.path.split('/').count() <= 16, "is too deep; use at most 16 segments")?;
+        common::claim_path(&at, &item.path, &mut files)
+    })?;
+    at.child("items").distinct("field", source.items.iter().map(|item| item.field))
+}
