@@ -1,0 +1,130 @@
+# shellcheck shell=bash
+# Sourced by the scripts beside this directory. Each need_* function installs what is missing on Debian
+# or Ubuntu, as root or through sudo, and returns at once when nothing is. They print only to stderr.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+CACHE=${HIBERNAL_CACHE:-/var/cache/hibernal}
+
+export CARGO_HOME=${CARGO_HOME:-$HOME/.cargo} RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}
+PATH=$PATH:/usr/sbin:/sbin
+
+RUST_VERSION=1.95.0
+RUNSC_RELEASE=20260622
+RUNSC_MODULE=gvisor.dev/gvisor/runsc@v0.0.0-20260709014902-8ed0c00a3f90
+GO_VERSION=1.26.8
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    else
+        command -v sudo >/dev/null || die "'$1' needs root: run as root, or install sudo"
+        sudo -E -H env "PATH=$PATH" "CARGO_HOME=$CARGO_HOME" "RUSTUP_HOME=$RUSTUP_HOME" "$@"
+    fi
+}
+
+# at_least VERSION MINIMUM
+at_least() { printf '%s\n' "$2" "$1" | sort --check=quiet --version-sort; }
+
+installed_packages() {
+    dpkg-query --show --showformat='${db:Status-Status} ${Package}\n' "$@" 2>/dev/null |
+        sed -n 's/^installed //p' | sort -u
+}
+
+need_packages() {
+    local missing
+    mapfile -t missing < <(comm -23 <(printf '%s\n' "$@" | sort -u) <(installed_packages "$@"))
+    ((${#missing[@]})) || return 0
+    command -v apt-get >/dev/null || die "these scripts need Debian or Ubuntu, to install ${missing[*]}"
+    say "Installing ${missing[*]}"
+    as_root "$ROOT/scripts/lib/install-packages" "${missing[@]}" >&2 || die "cannot install ${missing[*]}"
+}
+
+rust_is_fit() {
+    local version
+    version=$(cargo --version 2>/dev/null) && at_least "${version#cargo }" "$RUST_VERSION" &&
+        cargo clippy --version &>/dev/null && cargo fmt --version &>/dev/null
+}
+
+need_rust() {
+    need_packages gcc libc6-dev
+    rust_is_fit && return
+    PATH=$CARGO_HOME/bin:$PATH
+    rust_is_fit && return
+    if ! command -v rustup >/dev/null; then
+        need_packages curl ca-certificates
+        say "Installing rustup"
+        curl --proto '=https' -fsSL --connect-timeout 10 https://sh.rustup.rs |
+            sh -s -- -y --no-modify-path --default-toolchain none >&2
+    fi
+    # Chosen for this run only: the user's default toolchain stays theirs.
+    export RUSTUP_TOOLCHAIN=$RUST_VERSION
+    rustup toolchain install "$RUST_VERSION" --profile minimal --component clippy,rustfmt >&2
+    rust_is_fit || die "cannot install Rust $RUST_VERSION with clippy and rustfmt: see https://rustup.rs"
+}
+
+# download_runsc FILE
+download_runsc() {
+    local arch sha256
+    arch=$(uname -m)
+    case $arch in
+    x86_64) sha256=f18a948bf9c8bbb54eb998549a3a8d719a1c7de2efbe8fdd2ff0ee5fecd06f19 ;;
+    aarch64) sha256=62eee121f8c188e347c428acc96f111568ede3be37b906046b6f28bbe2cc40c0 ;;
+    *) die "gVisor runs on x86_64 and aarch64, not on $arch" ;;
+    esac
+    need_packages curl ca-certificates
+    say "Downloading gVisor $RUNSC_RELEASE"
+    curl -fsSL --connect-timeout 5 --speed-limit 1024 --speed-time 30 -o "$1" \
+        "https://storage.googleapis.com/gvisor/releases/release/$RUNSC_RELEASE/$arch/runsc" &&
+        sha256sum --check --quiet <<<"$sha256  $1" >&2
+}
+
+# build_runsc DIRECTORY
+build_runsc() {
+    local go=go version toolchain
+    command -v go >/dev/null || need_packages golang-go
+    version=$(go env GOVERSION)
+    # From 1.21 on, Go fetches the toolchain that a module asks for. An older one is handed it.
+    if ! at_least "${version#go}" 1.21; then
+        toolchain=golang.org/toolchain@v0.0.1-go$GO_VERSION.linux-$(go env GOARCH)
+        (cd "$1" && go mod download "$toolchain") || return
+        toolchain=$(go env GOMODCACHE)/$toolchain
+        chmod -R +x "$toolchain/bin" "$toolchain/pkg/tool"
+        go=$toolchain/bin/go
+    fi
+    say "Building gVisor from source instead, which takes a few minutes"
+    CGO_ENABLED=0 GOTOOLCHAIN=auto GOBIN=$1 "$go" install "$RUNSC_MODULE" >&2
+}
+
+need_runsc() {
+    local cached=$CACHE/runsc-$RUNSC_RELEASE/runsc scratch
+    if [[ -z ${HIBERNAL_RUNSC:-} && ! -x $cached ]]; then
+        scratch=$(mktemp -d)
+        if download_runsc "$scratch/runsc" || { rm -f "$scratch/runsc" && build_runsc "$scratch"; }; then
+            as_root install -D "$scratch/runsc" "$cached.$$"
+            as_root mv "$cached.$$" "$cached"
+        fi
+        rm -rf "$scratch"
+        [[ -x $cached ]] || die "cannot download or build gVisor: set HIBERNAL_RUNSC to a runsc binary"
+    fi
+    export HIBERNAL_RUNSC=${HIBERNAL_RUNSC:-$cached}
+}
+
+need_python() {
+    local venv=$CACHE/venv requirements=$ROOT/tests/requirements.txt
+    export PYTHON=$venv/bin/python
+    # The copy is made last, so an interrupted install is done again.
+    [[ -x $PYTHON ]] && cmp -s "$requirements" "$venv/requirements.txt" && return
+    need_packages python3 python3-venv
+    say "Installing Python packages in $venv"
+    as_root /usr/bin/python3 -m venv --clear "$venv" || die "cannot create $venv"
+    as_root "$PYTHON" -m pip install --quiet --requirement "$requirements" >&2 ||
+        die "cannot install $requirements"
+    as_root cp "$requirements" "$venv/requirements.txt"
+}
