@@ -1,4 +1,4 @@
-use std::{fmt::Display, io, sync::Arc};
+use std::{fmt::Display, io, path::Path, sync::Arc};
 
 /// Why an image could not be had. `Display` gives the whole message.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -32,5 +32,33 @@ impl Error {
         | Self::Io(message, _)) = &mut self;
         *message = format!("{operation}: {message}");
         self
+    }
+}
+
+/// For code that reads an archive, where [`Blame::on_content`] sorts the errors.
+pub(crate) fn malformed(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
+
+pub(crate) trait Blame<T> {
+    /// The failure is this machine's.
+    fn on_disk(self, verb: &str, path: &Path) -> Result<T>;
+
+    /// The failure came while following what an archive says, so it may be the archive's.
+    fn on_content(self, what: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Blame<T> for std::result::Result<T, E> {
+    fn on_disk(self, verb: &str, path: &Path) -> Result<T> {
+        self.map_err(|error| Error::Io(format!("cannot {verb} {}", path.display()), Arc::new(error.into())))
+    }
+
+    fn on_content(self, what: impl Display) -> Result<T> {
+        use io::ErrorKind::*;
+        self.map_err(Into::into).map_err(|error| match error.kind() {
+            InvalidData | InvalidInput | UnexpectedEof | Other | InvalidFilename | NotADirectory
+            | IsADirectory | TooManyLinks | ArgumentListTooLong => Error::Invalid(format!("{what}: {error}")),
+            _ => Error::Io(what.to_string(), Arc::new(error)),
+        })
     }
 }

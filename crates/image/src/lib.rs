@@ -1,7 +1,21 @@
 //! Pulls, imports, verifies and unpacks OCI images.
-#![allow(dead_code)]
+//!
+//! `pull` and `import` each fill a `staging` directory, where `layer` unpacks the blobs. The result is
+//! synced and only then moved into the `cache`, so whatever is there is whole.
 
+mod archive;
+mod cache;
+mod digest;
 mod error;
+mod import;
+mod layer;
+mod limits;
+mod manifest;
+mod pull;
+mod reference;
+mod registry;
+mod staging;
+mod stream;
 
 use std::{
     io::Read,
@@ -9,15 +23,20 @@ use std::{
     sync::Arc,
 };
 
-pub use error::Error;
+use serde::{Deserialize, Serialize};
+
+use crate::{cache::Cache, pull::Puller, reference::Reference};
+pub use crate::{error::Error, registry::download};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// The directory that holds Docker's `config.json`.
+    /// The directory that holds Docker's `config.json`. Without one, pulls are anonymous.
     pub docker_config: Option<PathBuf>,
+    /// Each `host` or `host:port` that may use plain HTTP or any certificate, as loopback always may.
     pub insecure_registries: Vec<String>,
 }
 
+/// Compressed bytes of a pull. Both are zero until the manifest has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     pub done_bytes: u64,
@@ -28,46 +47,56 @@ pub struct Progress {
 pub struct Image {
     /// `name@sha256:...`
     pub reference: String,
-    /// Overlayfs lower directories: top first, distinct, never empty.
+    /// Overlayfs lower directories: top first, distinct, and at least two, so they mount with no upper
+    /// directory. The first has the owner and mode of the image's `/`, which an upper directory must copy.
     pub layers: Vec<PathBuf>,
     pub config: RunConfig,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunConfig {
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
     pub env: Vec<String>,
     pub user: String,
     pub working_dir: String,
+    /// TCP only, ascending.
     pub exposed_ports: Vec<u16>,
 }
 
+/// The images on this machine. One process at a time may have a directory open.
 #[derive(Clone)]
-pub struct ImageStore;
-
-fn unwritten() -> Error {
-    Error::Unavailable("the image store is not implemented yet".into())
+pub struct ImageStore {
+    cache: Cache,
+    puller: Arc<Puller>,
 }
 
 impl ImageStore {
-    pub fn open(_dir: &Path, _options: Options) -> Result<Self, Error> {
-        Ok(Self)
+    /// Creates the directory if need be and clears away half-done work, except partial downloads.
+    pub fn open(dir: &Path, options: Options) -> Result<Self, Error> {
+        let cache = Cache::open(dir)?;
+        Ok(Self { puller: Arc::new(Puller::new(cache.clone(), options)), cache })
     }
 
+    /// Finds the image here by its digest or an imported tag, or else pulls it from its registry.
+    ///
+    /// Callers that ask for the same reference share one pull, which goes on if they are dropped.
     pub async fn pull(
         &self,
-        _reference: &str,
-        _progress: impl Fn(Progress) + Send + Sync,
+        reference: &str,
+        progress: impl Fn(Progress) + Send + Sync,
     ) -> Result<Arc<Image>, Error> {
-        Err(unwritten())
+        let reference: Reference = reference.parse()?;
+        let record = match self.cache.find(&reference)? {
+            Some(record) => record,
+            None => self.puller.pull(&reference, progress).await?,
+        };
+        Ok(self.cache.image(reference.name(), record))
     }
 
-    pub fn import(&self, _archive: impl Read, _name: Option<&str>) -> Result<Vec<Arc<Image>>, Error> {
-        Err(unwritten())
+    /// Loads the images in a tar stream (plain, gzip or zstd) of an OCI layout or from `docker save`.
+    /// `name` replaces the names in the archive. Blocks until the images are on disk.
+    pub fn import(&self, archive: impl Read, name: Option<&str>) -> Result<Vec<Arc<Image>>, Error> {
+        import::import(&self.cache, archive, name).map_err(|error| error.during("cannot import the image"))
     }
-}
-
-pub async fn download(_url: &str, _sha256_hex: &str, _to: &Path) -> Result<(), Error> {
-    Err(unwritten())
 }
