@@ -4,6 +4,9 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${HIBERNAL_CACHE:-/var/cache/hibernal}
+TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
+# shellcheck disable=SC2034 # For the scripts that source this.
+BUILT=$TARGET/release/hibernal
 
 export CARGO_HOME=${CARGO_HOME:-$HOME/.cargo} RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}
 PATH=$PATH:/usr/sbin:/sbin
@@ -114,6 +117,20 @@ need_runsc() {
         [[ -x $cached ]] || die "cannot download or build gVisor: set HIBERNAL_RUNSC to a runsc binary"
     fi
     export HIBERNAL_RUNSC=${HIBERNAL_RUNSC:-$cached}
+}
+
+# What `hibernal up` needs of the machine.
+need_host() {
+    need_packages e2fsprogs
+    need_runsc
+}
+
+need_eslint() {
+    command -v npm >/dev/null || need_packages nodejs npm
+    # npm writes its own copy of the lock file last.
+    [[ $ROOT/node_modules/.package-lock.json -nt $ROOT/package-lock.json ]] && return
+    say "Installing eslint"
+    npm ci --prefix "$ROOT" --ignore-scripts --loglevel error >&2
 }
 
 need_python() {

@@ -1,0 +1,78 @@
+"""Run these with `scripts/test e2e [PYTEST ARGUMENTS]`, which gives them namespaces of their own."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("rig")
+
+from rig.atespace import Atespace, unique  # noqa: E402
+from rig.runsc import GatedRunsc  # noqa: E402
+from rig.server import Server  # noqa: E402
+
+
+def pytest_sessionstart():
+    has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
+    if os.geteuid() != 0 or has_routes:
+        raise pytest.UsageError("these tests need root and their own namespaces: run `scripts/test e2e`")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """The server that tests share. They must not stop it or change its worker."""
+    with Server(tmp_path_factory.mktemp("shared") / "data") as server:
+        server.start()
+        yield server
+
+
+@pytest.fixture
+def api(server):
+    return server.api
+
+
+@pytest.fixture
+def space(server):
+    """An atespace of this test's own on the shared server."""
+    space = Atespace(server)
+    yield space
+    space.empty()
+
+
+@pytest.fixture
+def actor(space):
+    """A new, suspended actor that runs tests/workloads/shell.sh."""
+    return space.actor()
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts a server of this test's own, with the given flags."""
+    with contextlib.ExitStack() as servers:
+
+        def start(*flags):
+            server = servers.enter_context(Server(tmp_path / unique("data"), *flags))
+            server.start()
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def runsc(tmp_path):
+    return GatedRunsc(tmp_path)
+
+
+@pytest.fixture
+def gated(start_server, runsc):
+    """A server of this test's own that uses `runsc`. It has no pools, which would run into the gates."""
+    return start_server("--runsc", runsc.path, "--pool-memory", "0")
+
+
+@pytest.fixture
+def background():
+    """Runs a call on another thread, and returns its future."""
+    with ThreadPoolExecutor(64) as threads:
+        yield threads.submit

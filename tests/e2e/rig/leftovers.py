@@ -1,0 +1,57 @@
+"""What a server holds in the kernel, found from outside by its data directory."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+from blake3 import blake3
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cgroup_name(data_dir):
+    return f"hibernal-{blake3(bytes(data_dir)).hexdigest()[:12]}"
+
+
+def find(data_dir):
+    """The kinds of which something is left, and what."""
+    name = cgroup_name(data_dir)
+    mount_points = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+    found = {
+        "processes": [
+            file.parent.name
+            for file in Path("/proc").glob("[0-9]*/cgroup")
+            if (name in _read(file) or f"{data_dir}/runtimes" in _read(file.with_name("cmdline")))
+            and "(zombie)" not in _read(file.with_name("status"))
+        ],
+        "mounts": [point for point in mount_points if Path(point).is_relative_to(data_dir)],
+        "cgroups": [*CGROUPS.glob(name), *CGROUPS.glob(f"*/{name}")],
+        "loop devices": [
+            device.name
+            for device in Path("/sys/block").glob("loop*")
+            if _read(device / "loop/backing_file").startswith(f"{data_dir}/")
+        ],
+    }
+    return {kind: left for kind, left in found.items() if left}
+
+
+def remove(data_dir):
+    """One round of cleaning up after a server that did not."""
+    left = find(data_dir)
+    for cgroup in left.get("cgroups", []):
+        if (kill := cgroup / "cgroup.kill").exists():
+            kill.write_text("1")
+        for directory in [*cgroup.glob("*/"), cgroup]:
+            with contextlib.suppress(OSError):
+                directory.rmdir()
+    for point in reversed(left.get("mounts", [])):
+        subprocess.run(["umount", "--lazy", point], check=False)
+    return not left
+
+
+def _read(file):
+    """Empty for a process or device that has just gone."""
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,114 @@
+"""One `hibernal up`, with clients for its API, its gateway and its command line."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import httpx
+
+from rig import leftovers
+from rig.api import Api
+from rig.atespace import Atespace
+from rig.paths import BINARY, IMAGES
+from rig.waiting import PATIENCE, until
+
+
+def up_command(data_dir, *flags, binary=BINARY, api="127.0.0.1:0", gateway="127.0.0.1:0"):
+    return [binary, "up", "--data-dir", data_dir, "--api-addr", api, "--gateway-addr", gateway, *flags]
+
+
+class Server:
+    """Its log goes to the captured output of whichever test is running."""
+
+    def __init__(self, data_dir, *flags):
+        self.data_dir = data_dir
+        self.flags = flags
+        self.config_file = data_dir / "client.json"
+        self.process = None
+        self._images = {}
+
+    def start(self):
+        self.config_file.unlink(missing_ok=True)
+        self.process = subprocess.Popen(up_command(self.data_dir, *self.flags), stdin=subprocess.DEVNULL)
+        until(lambda: self.config_file.exists() or self.process.poll() is not None, "the server to start")
+        assert self.process.poll() is None, "the server did not start"
+        self.config = json.loads(self.config_file.read_text())
+        self.ca = Path(self.config["ca_file"]).read_bytes()
+        self.token = Path(self.config["token_file"]).read_text().strip()
+        self.api = Api(self.config["api"], self.ca, self.token)
+        self.gateway = self.gateway_client()
+
+    def gateway_client(self, **options):
+        return httpx.Client(
+            base_url=self.config["gateway"],
+            headers={"hibernal-token": self.token},
+            timeout=PATIENCE,
+            trust_env=False,
+            verify=False,  # Plain HTTP: this only saves loading the system's roots.
+            **options,
+        )
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        assert self.process.wait(PATIENCE) == (-how if how == signal.SIGKILL else 0)
+        self.api.channel.close()
+        self.gateway.close()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def assert_left_nothing(self):
+        # The kernel lets go of loop devices a moment after their last user.
+        with contextlib.suppress(AssertionError):
+            until(lambda: not leftovers.find(self.data_dir), "the clean-up", timeout=15)
+        assert leftovers.find(self.data_dir) == {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            if self.process.returncode is None:
+                self.stop()
+            self.assert_left_nothing()
+        finally:
+            self.process.kill()
+            self.process.wait()
+            until(lambda: leftovers.remove(self.data_dir), "the forced clean-up")
+            shutil.rmtree(self.data_dir)
+
+    @property
+    def env(self):
+        """The environment in which client verbs reach this server."""
+        return os.environ | {"HIBERNAL_CONFIG": str(self.config_file)}
+
+    def cli(self, *words, check=True, binary=BINARY, **options):
+        """Runs a client verb. `options` go to `subprocess.run`."""
+        defaults = {"env": self.env, "capture_output": True, "text": True, "timeout": PATIENCE}
+        done = subprocess.run([binary, *words], check=False, **defaults | options)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def image(self, layout):
+        """Imports an OCI layout, or one of `scripts/images` by name, and returns its reference."""
+        if layout not in self._images:
+            path = IMAGES / layout
+            self._images[layout] = self.cli("import", "image", path, "--name", path.name).stdout.strip()
+        return self._images[layout]
+
+    @functools.cached_property
+    def shared(self):
+        """An atespace that lasts as long as the server."""
+        return Atespace(self, "shared")
+
+    @functools.cached_property
+    def shell_template(self):
+        return self.shared.template(name="shell")
+
+    def sandboxes(self):
+        return list((self.data_dir / "sandboxes").iterdir())

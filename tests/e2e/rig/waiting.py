@@ -1,0 +1,14 @@
+"""Waiting for a condition. The limits only end hung tests; they measure nothing."""
+
+import time
+
+PATIENCE = 60
+
+
+def until(condition, what, timeout=PATIENCE):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.02)
+    return value
