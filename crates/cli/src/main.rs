@@ -1,1 +1,156 @@
-fn main() {}
+//! The `hibernal` binary: client verbs everywhere, and the server's commands on Linux.
+
+mod client;
+#[cfg(target_os = "linux")]
+mod server;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use client::output::{self, ClosedStdout};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+#[command(version, about, disable_version_flag = true)]
+struct Cli {
+    /// How to print results
+    #[arg(short, long, global = true, value_enum, default_value_t, value_name = "FORMAT")]
+    output: client::Output,
+
+    /// Print the version
+    #[arg(short, short_alias = 'V', long, action = ArgAction::Version)]
+    version: (),
+
+    #[command(flatten)]
+    connection: client::Options,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[cfg(target_os = "linux")]
+    #[command(flatten)]
+    Server(server::Command),
+
+    #[command(flatten)]
+    Client(client::Command),
+
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let program = std::env::args_os().next().unwrap_or_default();
+    let is_plugin = Path::new(&program).file_stem().is_some_and(|name| name == "kubectl-ate");
+    let (binary, title) = if is_plugin { ("kubectl-ate", "kubectl ate") } else { ("hibernal", "hibernal") };
+    let matches = grammar().name(title).bin_name(title).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match run(cli, binary) {
+        Err(error) if !error.is::<ClosedStdout>() => {
+            output::note(format_args!("error: {}", output::explain(&error)));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// Connection flags may stand before or anywhere after a client verb. They are not global to the
+/// whole program because the server has its own `--preview`.
+fn grammar() -> clap::Command {
+    let flags = client::Options::augment_args(clap::Command::new("flags"));
+    Cli::command().mut_subcommands(|verb| {
+        if client::Command::has_subcommand(verb.get_name()) {
+            verb.args(flags.get_arguments().map(|flag| flag.clone().global(true)))
+        } else {
+            verb
+        }
+    })
+}
+
+fn run(cli: Cli, binary: &str) -> anyhow::Result<()> {
+    match cli.command {
+        #[cfg(target_os = "linux")]
+        Command::Server(command) => {
+            anyhow::ensure!(
+                cli.connection == client::Options::default(),
+                "connection flags are for client verbs; put this command's own flags after its name"
+            );
+            server::run(command, cli.output)
+        }
+        Command::Client(command) => client::run(command, &cli.connection, cli.output),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut grammar(), binary, &mut script);
+            output::emit(script)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Cli, clap::Error> {
+        Cli::from_arg_matches(
+            &grammar().try_get_matches_from(["hibernal"].into_iter().chain(line.split(' ')))?,
+        )
+    }
+
+    #[test]
+    fn the_grammar_is_consistent() {
+        grammar().debug_assert();
+    }
+
+    #[test]
+    fn connection_flags_go_anywhere() {
+        let first = parse("--endpoint a:1 --preview -o json get actors -A").unwrap();
+        assert_ne!(first.connection, client::Options::default());
+        for line in
+            ["get --endpoint a:1 actors -A --preview -ojson", "--preview get actor -A --endpoint=a:1 -o json"]
+        {
+            let other = parse(line).unwrap();
+            assert_eq!((&other.connection, other.output), (&first.connection, client::Output::Json));
+        }
+    }
+
+    #[test]
+    fn upstream_command_lines_parse() {
+        for line in [
+            "create atespace demo",
+            "get atespaces",
+            "create actor-templates -f - --wait",
+            "get actor-template t -a demo",
+            "create actor a -a demo --template other/t",
+            "update actor a -a demo --worker-selector=",
+            "suspend actors a -a demo --mode sync",
+            "logs actor a -a demo -f -c main --source lifecycle",
+            "logs a -a demo",
+            "proxy actor a 8080 9000:90 -a demo",
+            "top workers -n ns -a demo -l a=b,c=d",
+            "run app:v1 --port 8080 -e A=b=c --memory 2Gi --cpu 500m -- python -m app",
+        ] {
+            parse(line).map(drop).unwrap_or_else(|error| panic!("{line}: {error}"));
+        }
+    }
+
+    #[test]
+    fn incomplete_command_lines_are_refused() {
+        for line in [
+            "get actors",
+            "get actor a -A",
+            "get actors -A -a demo",
+            "resume actor a",
+            "update actor a -a demo",
+            "delete actor Bad -a demo",
+            "proxy actor a 80:0 -a demo",
+            "run app --memory 512",
+        ] {
+            assert!(parse(line).is_err(), "{line}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! `logs`.
+
+use anyhow::{Context, Result, bail};
+use hibernal_api::hibernal::{LogSource, StreamLogsRequest};
+use hibernal_api::names::{ActorKey, Label};
+
+use super::Connection;
+use super::output::emit;
+
+#[derive(clap::Args)]
+pub struct LogsArgs {
+    /// The actor's name, optionally after the word `actor`
+    #[arg(required = true, value_name = "NAME")]
+    words: Vec<Label>,
+    /// The atespace that it is in
+    #[arg(short, long)]
+    atespace: Label,
+    /// Keep printing new lines
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this container
+    #[arg(short, long)]
+    container: Option<String>,
+    /// Which log to read
+    #[arg(long, value_enum, default_value_t)]
+    source: Source,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Source {
+    /// What the workload wrote
+    #[default]
+    Containers,
+    /// What happened to the actor
+    Lifecycle,
+}
+
+pub async fn print(api: &Connection, args: LogsArgs) -> Result<()> {
+    let name = match &args.words[..] {
+        [name] => name,
+        [noun, name] if matches!(noun.as_str(), "actor" | "actors") => name,
+        _ => bail!("logs takes one actor: `logs actor NAME -a ATESPACE`"),
+    };
+    let actor = ActorKey { atespace: args.atespace, name: name.clone() };
+    let source = match args.source {
+        Source::Containers => LogSource::Containers,
+        Source::Lifecycle => LogSource::Lifecycle,
+    };
+    let request = StreamLogsRequest {
+        actor: Some(actor.to_ref()),
+        follow: args.follow,
+        container: args.container.unwrap_or_default(),
+        source: source.into(),
+    };
+    let failed = || format!("cannot read the logs of actor {actor}");
+    let mut batches = api.hibernal().stream_logs(request).await.with_context(failed)?.into_inner();
+    while let Some(batch) = batches.message().await.with_context(failed)? {
+        let mut text = Vec::new();
+        for line in batch.lines {
+            if let (LogSource::Lifecycle, Some(time)) = (source, line.time) {
+                text.extend(format!("{} ", prost_types::Timestamp { nanos: 0, ..time }).as_bytes());
+            }
+            text.extend(line.text);
+        }
+        emit(text)?;
+    }
+    Ok(())
+}

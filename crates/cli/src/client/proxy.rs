@@ -1,0 +1,166 @@
+//! `proxy actor`: each local connection becomes a CONNECT tunnel through the gateway.
+
+use std::net::Ipv4Addr;
+use std::num::NonZeroU16;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use http::{HeaderValue, Request, header::HOST};
+use http_body_util::{BodyExt, Limited};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsConnector;
+
+use super::connection::CONNECT_TIMEOUT;
+use super::grammar::Named;
+use super::output::{emit, explain, note};
+use super::{Connection, calls};
+
+const BUFFER_BYTES: usize = 64 << 10;
+const MAX_REFUSAL_BYTES: usize = 4096;
+/// Out of file descriptors, accepting fails at once until a connection ends.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct ProxyArgs {
+    #[command(flatten)]
+    actor: Named,
+    /// Ports to forward; a local port of 0 picks a free one
+    #[arg(value_name = "[LOCAL:]REMOTE", default_value = "8000:80")]
+    ports: Vec<Forward>,
+}
+
+#[derive(Clone, Copy)]
+struct Forward {
+    local: u16,
+    remote: NonZeroU16,
+}
+
+impl FromStr for Forward {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (local, remote) = text.split_once(':').unwrap_or((text, text));
+        let ports = local.parse().ok().zip(remote.parse().ok());
+        ports.map(|(local, remote)| Self { local, remote }).ok_or("write port numbers, as in 8080 or 8000:80")
+    }
+}
+
+pub async fn serve(api: &Connection, args: ProxyArgs) -> Result<()> {
+    let actor = args.actor.to_ref();
+    api.actor(&actor).await?;
+    let gateway = Arc::new(Gateway::new(api, calls::path(&actor))?);
+    let mut listeners = JoinSet::new();
+    let mut lines = String::new();
+    for Forward { local, remote } in args.ports {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local))
+            .await
+            .with_context(|| format!("cannot listen on port {local}; pick another, as in 0:{remote}"))?;
+        lines += &format!("Forwarding from {} -> {remote}\n", listener.local_addr()?);
+        listeners.spawn(accept(listener, gateway.clone(), remote));
+    }
+    emit(lines)?;
+    listeners.join_all().await;
+    Ok(())
+}
+
+async fn accept(listener: TcpListener, gateway: Arc<Gateway>, port: NonZeroU16) {
+    loop {
+        match listener.accept().await {
+            Ok((client, _)) => {
+                let gateway = gateway.clone();
+                tokio::spawn(async move {
+                    if let Err(error) = gateway.forward(client, port).await {
+                        note(format_args!("cannot forward to port {port}: {}", explain(&error)));
+                    }
+                });
+            }
+            Err(error) => {
+                note(format_args!("cannot accept a connection: {error}"));
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+struct Gateway {
+    host: String,
+    port: u16,
+    tls: Option<TlsConnector>,
+    actor: String,
+    token: HeaderValue,
+}
+
+impl Gateway {
+    fn new(api: &Connection, actor: String) -> Result<Self> {
+        let url = api.config().gateway_url()?;
+        let mut tls = None;
+        if url.scheme_str() == Some("https") {
+            let mut roots = rustls::RootCertStore::empty();
+            for certificate in CertificateDer::pem_file_iter(&api.config().ca_file)? {
+                roots.add(certificate?)?;
+            }
+            let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+            let config = rustls::ClientConfig::builder_with_provider(provider)
+                .with_safe_default_protocol_versions()?
+                .with_root_certificates(roots)
+                .with_no_client_auth();
+            tls = Some(TlsConnector::from(Arc::new(config)));
+        }
+        let host = url.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        let port = url.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
+        Ok(Self { host, port, tls, actor, token: api.token().parse()? })
+    }
+
+    async fn forward(&self, mut client: TcpStream, port: NonZeroU16) -> Result<()> {
+        client.set_nodelay(true)?;
+        let tunnel = tokio::time::timeout(CONNECT_TIMEOUT, self.open(port)).await;
+        let mut tunnel = TokioIo::new(tunnel.context("the gateway did not answer")??);
+        // Either side may end a connection abruptly, and the other sees that for itself.
+        let _ =
+            tokio::io::copy_bidirectional_with_sizes(&mut client, &mut tunnel, BUFFER_BYTES, BUFFER_BYTES)
+                .await;
+        Ok(())
+    }
+
+    async fn open(&self, port: NonZeroU16) -> Result<Upgraded> {
+        let stream =
+            TcpStream::connect((&*self.host, self.port)).await.context("cannot reach the gateway")?;
+        stream.set_nodelay(true)?;
+        match &self.tls {
+            Some(tls) => {
+                self.tunnel(tls.connect(ServerName::try_from(self.host.clone())?, stream).await?, port).await
+            }
+            None => self.tunnel(stream, port).await,
+        }
+    }
+
+    async fn tunnel<S>(&self, stream: S, port: NonZeroU16) -> Result<Upgraded>
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection.with_upgrades());
+        let authority = format!("actor:{port}");
+        let request = Request::connect(&authority)
+            .header(HOST, &authority)
+            .header("ate-target-actor", &self.actor)
+            .header("hibernal-token", &self.token)
+            .body(String::new())?;
+        let response = sender.send_request(request).await?;
+        let status = response.status();
+        if !status.is_success() {
+            let body = Limited::new(response.into_body(), MAX_REFUSAL_BYTES).collect().await;
+            let reason = body.map(|body| body.to_bytes()).unwrap_or_default();
+            bail!("the gateway answered {status}: {}", String::from_utf8_lossy(&reason).trim());
+        }
+        Ok(hyper::upgrade::on(response).await?)
+    }
+}

@@ -1,0 +1,122 @@
+//! Brings one actor to run one template, whatever it ran before.
+
+use anyhow::{Context, Result, ensure};
+use hibernal_api::ate::{Actor, ActorState, ActorTemplate, DurabilityMode, ObjectRef};
+use hibernal_api::names::ActorKey;
+use tonic::Code;
+
+use super::plan;
+use crate::client::calls::{self, unless};
+use crate::client::output::{explain, note};
+use crate::client::{Connection, actor, template};
+
+/// A request may wake the actor between its suspend and its update.
+const SWITCH_ATTEMPTS: usize = 20;
+
+pub async fn deploy(api: &Connection, key: &ActorKey, template: ActorTemplate) -> Result<Actor> {
+    let existing = unless(Code::NotFound, api.actor(&key.to_ref()).await)?;
+    let previous = existing.and_then(|actor| actor.actor_template);
+    ensure!(
+        previous.as_ref().is_none_or(|previous| plan::is_ours(previous, key)),
+        "actor {key} exists and was not made by `run`; choose another --name, or delete it"
+    );
+    let mut deployment = Deployment {
+        api,
+        key,
+        template: calls::reference(&template.metadata),
+        made_atespace: false,
+        made_actor: false,
+    };
+    let result = deployment.roll_out(template, previous.as_ref()).await;
+    let tidied = match (&result, previous) {
+        (Ok(_), Some(previous)) if previous != deployment.template => delete_if_unused(api, &previous).await,
+        (Ok(_), _) => Ok(()),
+        (Err(_), _) => deployment.undo().await,
+    };
+    if let Err(error) = tidied {
+        note(format_args!("warning: {}", explain(&error)));
+    }
+    result
+}
+
+struct Deployment<'a> {
+    api: &'a Connection,
+    key: &'a ActorKey,
+    template: ObjectRef,
+    made_atespace: bool,
+    made_actor: bool,
+}
+
+impl Deployment<'_> {
+    async fn roll_out(&mut self, template: ActorTemplate, previous: Option<&ObjectRef>) -> Result<Actor> {
+        let (api, key, actor) = (self.api, self.key, self.key.to_ref());
+        if previous == Some(&self.template) {
+            self.revert_if_crashed().await?;
+            return api.resume(&actor).await;
+        }
+        self.made_atespace = unless(Code::AlreadyExists, api.create_atespace(&key.atespace).await)?.is_some();
+        unless(Code::AlreadyExists, api.create_template(template).await)
+            .context("cannot create the template")?;
+        template::wait_for_golden(api, &self.template).await?;
+        if previous.is_some() {
+            note(format_args!("Redeploying {key}: /data is kept; its memory and other files start afresh."));
+            self.switch_template().await?;
+        } else {
+            api.create_actor(&actor, self.template.clone()).await?;
+            self.made_actor = true;
+        }
+        api.resume(&actor).await
+    }
+
+    async fn switch_template(&self) -> Result<()> {
+        let actor = self.key.to_ref();
+        let attempt = async || {
+            self.revert_if_crashed().await?;
+            self.api.suspend(&actor, DurabilityMode::Asynchronous).await?;
+            self.api
+                .update_actor(&actor, |actor| actor.actor_template = Some(self.template.clone()))
+                .await
+                .map(drop)
+        };
+        for _ in 1..SWITCH_ATTEMPTS {
+            if unless(Code::FailedPrecondition, attempt().await)?.is_some() {
+                return Ok(());
+            }
+        }
+        attempt().await
+    }
+
+    async fn revert_if_crashed(&self) -> Result<()> {
+        let name = self.key.to_ref();
+        if actor::state(&self.api.actor(&name).await?) == ActorState::Crashed {
+            note(format_args!("Actor {} had crashed; going back to its last snapshot.", self.key));
+            self.api.revert(&name).await?;
+        }
+        Ok(())
+    }
+
+    async fn undo(&self) -> Result<()> {
+        if self.made_actor {
+            self.api.delete_actor(&self.key.to_ref()).await?;
+        }
+        delete_if_unused(self.api, &self.template).await?;
+        if self.made_atespace {
+            self.api.delete_atespace(&self.key.atespace).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn delete_if_unused(api: &Connection, template: &ObjectRef) -> Result<()> {
+    let Some(stored) = unless(Code::NotFound, api.template(template).await)? else { return Ok(()) };
+    // The actor that builds the golden snapshot is named after the template's uid, and goes with it.
+    let golden_actor = stored.metadata.unwrap_or_default().uid;
+    let uses = |actor: &Actor| {
+        actor.actor_template.as_ref() == Some(template)
+            && calls::reference(&actor.metadata).name != golden_actor
+    };
+    if !api.actors("").await?.iter().any(uses) {
+        api.delete_template(template).await?;
+    }
+    Ok(())
+}

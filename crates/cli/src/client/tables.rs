@@ -1,0 +1,161 @@
+//! How each resource looks in a table.
+
+use std::time::SystemTime;
+
+use hibernal_api::ate::{self, ResourceMetadata};
+
+use super::{actor, calls, template};
+
+const MAX_ERROR_WIDTH: usize = 80;
+const NONE: &str = "<none>";
+
+pub trait Resource: prost::Name + Sized {
+    const NOUN: &str;
+    const COLUMNS: &[&str];
+    /// What a list is printed as in JSON and YAML.
+    type List: prost::Name;
+
+    fn metadata(&self) -> Option<&ResourceMetadata>;
+    fn list(items: Vec<Self>) -> Self::List;
+    fn row(&self) -> Vec<String>;
+}
+
+impl Resource for ate::Atespace {
+    const NOUN: &str = "atespace";
+    const COLUMNS: &[&str] = &["NAME", "AGE"];
+    type List = ate::ListAtespacesResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(atespaces: Vec<Self>) -> Self::List {
+        Self::List { atespaces, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        vec![calls::reference(&self.metadata).name, age(self)]
+    }
+}
+
+impl Resource for ate::ActorTemplate {
+    const NOUN: &str = "actor-template";
+    const COLUMNS: &[&str] = &["ATESPACE", "NAME", "GOLDEN TAG", "ERROR", "AGE"];
+    type List = ate::ListActorTemplatesResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(actor_templates: Vec<Self>) -> Self::List {
+        Self::List { actor_templates, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let ate::ObjectRef { atespace, name } = calls::reference(&self.metadata);
+        let golden = template::golden(self);
+        let tag = match golden.golden_tag {
+            _ if template::golden_is_disabled(self) => "DISABLED".into(),
+            tag => tag.unwrap_or_default().name,
+        };
+        vec![atespace, name, tag, shorten(&golden.error_message), age(self)]
+    }
+}
+
+impl Resource for ate::Actor {
+    const NOUN: &str = "actor";
+    const COLUMNS: &[&str] =
+        &["ATESPACE", "NAME", "TEMPLATE", "STATE", "WORKER POD", "WORKER IP", "VERSION", "AGE"];
+    type List = ate::ListActorsResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(actors: Vec<Self>) -> Self::List {
+        Self::List { actors, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let ResourceMetadata { atespace, name, version, .. } = self.metadata.clone().unwrap_or_default();
+        let worker = self.status.as_ref().and_then(|status| status.worker_assignment.as_ref());
+        vec![
+            atespace,
+            name,
+            self.actor_template.as_ref().map_or(NONE.into(), calls::path),
+            actor::state(self).as_str_name().into(),
+            worker.map_or(NONE, |worker| &worker.worker_pod).into(),
+            worker.and_then(|worker| worker.worker_pod_ips.first()).map_or(NONE, |ip| ip).into(),
+            version.to_string(),
+            age(self),
+        ]
+    }
+}
+
+impl Resource for ate::Worker {
+    const NOUN: &str = "worker";
+    const COLUMNS: &[&str] = &["NAME", "NAMESPACE", "POOL", "POD", "STATE", "ACTORS", "AGE"];
+    type List = ate::ListWorkersResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(workers: Vec<Self>) -> Self::List {
+        Self::List { workers, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let status = self.status.clone().unwrap_or_default();
+        vec![
+            calls::reference(&self.metadata).name,
+            self.worker_namespace.clone(),
+            self.worker_pool.clone(),
+            self.worker_pod.clone(),
+            status.state().as_str_name().into(),
+            status.allocated.unwrap_or_default().actors.to_string(),
+            age(self),
+        ]
+    }
+}
+
+pub fn render(columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let header = columns.iter().map(|&column| column.to_owned()).collect();
+    let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..columns.len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("{}\n", cells.join("   ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// The start of the first line.
+fn shorten(message: &str) -> String {
+    let message = message.trim_end();
+    let start: String = message.chars().take_while(|c| !c.is_control()).take(MAX_ERROR_WIDTH).collect();
+    if start.len() < message.len() { start + "..." } else { start }
+}
+
+fn age(resource: &impl Resource) -> String {
+    let created = resource.metadata().and_then(|metadata| SystemTime::try_from(metadata.create_time?).ok());
+    let Some(created) = created else { return NONE.into() };
+    match created.elapsed().unwrap_or_default().as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_and_errors_stay_on_one_line() {
+        let rows = [vec!["counter".into(), shorten("Exited: 1\nTraceback")], vec!["b".into(), String::new()]];
+        assert_eq!(render(&["NAME", "ERROR"], rows), "NAME      ERROR\ncounter   Exited: 1...\nb\n");
+    }
+}
