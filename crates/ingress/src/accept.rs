@@ -16,6 +16,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::Listener;
 use crate::connection::{self, AUTHENTICATION_TIMEOUT, Origin};
+use crate::socket::Socket;
 use crate::worker::{Job, Worker};
 
 const BACKLOG: i32 = 4096;
@@ -112,6 +113,7 @@ async fn serve(
     policy: Policy,
     _counted: TaskTrackerToken,
 ) -> io::Result<()> {
+    let stream = Socket(stream);
     let deadline = Instant::now() + AUTHENTICATION_TIMEOUT;
     let origin = Origin::Listener { connect_only: policy.connect_only };
     match policy.tls {

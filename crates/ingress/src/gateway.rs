@@ -12,6 +12,9 @@ use crate::accept::{self, Inbox};
 use crate::parking::Lot;
 use crate::worker::{self, Shared};
 
+/// Above tokio's 61, so that one batch of ready sockets is finished before the next is fetched.
+const TASKS_BETWEEN_POLLS: u32 = 512;
+
 #[derive(Debug, Clone)]
 pub struct Config {
     /// What `hibernal-token` must carry.
@@ -111,7 +114,8 @@ impl Gateway {
         let (report, started) = std::sync::mpsc::channel();
         thread::Builder::new().name(format!("ingress-{index}")).spawn(move || {
             let _running = running;
-            match tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default()) {
+            let mut builder = tokio::runtime::Builder::new_current_thread();
+            match builder.enable_all().event_interval(TASKS_BETWEEN_POLLS).build_local(Default::default()) {
                 Ok(runtime) => {
                     let _ = report.send(Ok(()));
                     runtime.block_on(worker::run(shared, load, jobs));

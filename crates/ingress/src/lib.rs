@@ -14,6 +14,7 @@ mod parking;
 mod pool;
 mod proxy;
 mod refusal;
+mod socket;
 mod target;
 mod worker;
 

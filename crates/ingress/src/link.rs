@@ -14,6 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::task::{JoinHandle, spawn_local};
 
 use crate::body::Upload;
+use crate::socket::Socket;
 use crate::{BUFFER_SIZE, MAX_HEAD_SIZE, STREAM_WINDOW};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +45,7 @@ pub type SendError = Box<TrySendError<Request<Upload>>>;
 
 impl Link {
     pub async fn dial(entrance: &Arc<Entrance>, service: Service) -> io::Result<Self> {
-        let stream = TokioIo::new(entrance.connect(service.port).await?);
+        let stream = TokioIo::new(Socket(entrance.connect(service.port).await?));
         let tasks = UntilCut(entrance.clone());
         let (sender, driver) = match service.protocol {
             Protocol::Http1 => {
