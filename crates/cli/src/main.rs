@@ -1,5 +1,7 @@
 //! The `hibernal` binary: client verbs everywhere, and the server's commands on Linux.
 
+#[cfg(target_os = "linux")]
+mod bench;
 mod client;
 #[cfg(target_os = "linux")]
 mod server;
@@ -39,6 +41,10 @@ enum Command {
 
     #[command(flatten)]
     Client(client::Command),
+
+    /// Measure Hibernal against baselines on this machine
+    #[cfg(target_os = "linux")]
+    Bench(bench::BenchArgs),
 
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
@@ -82,6 +88,8 @@ fn run(cli: Cli, binary: &str) -> anyhow::Result<()> {
             );
             server::run(command, cli.output)
         }
+        #[cfg(target_os = "linux")]
+        Command::Bench(args) => bench::run(args, cli.output),
         Command::Client(command) => client::run(command, &cli.connection, cli.output),
         Command::Completion { shell } => {
             let mut script = Vec::new();

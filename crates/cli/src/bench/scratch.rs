@@ -1,0 +1,54 @@
+//! The temporary directory, and the one way in which everything is cleaned up: after each trial, an
+//! error or an interruption.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{processes, server, stock};
+
+pub struct Scratch {
+    root: PathBuf,
+}
+
+impl Scratch {
+    pub fn create(parent: &Path) -> Result<Self> {
+        let create = || tempfile::Builder::new().prefix("hibernal-bench-").tempdir_in(parent.canonicalize()?);
+        let root = create().with_context(|| format!("cannot make a directory in {}", parent.display()))?;
+        Ok(Self { root: root.keep() })
+    }
+
+    /// For what lasts the whole run.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn server_dir(&self) -> PathBuf {
+        self.root.join("server")
+    }
+
+    pub fn baseline_dir(&self) -> PathBuf {
+        self.root.join("baseline")
+    }
+
+    /// Ends every process that was started, and removes what the server and the baseline left.
+    pub async fn clear(&self) -> Result<()> {
+        processes::end_all().await?;
+        let swept = server::sweep(&self.server_dir()).await;
+        stock::sweep().and(swept)?;
+        [self.server_dir(), self.baseline_dir()]
+            .iter()
+            .filter(|dir| dir.exists())
+            .try_for_each(|dir| remove(dir))
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        self.clear().await.with_context(|| format!("cannot clean up {}", self.root.display()))?;
+        remove(&self.root)
+    }
+}
+
+fn remove(dir: &Path) -> Result<()> {
+    fs::remove_dir_all(dir).with_context(|| format!("cannot remove {}", dir.display()))
+}

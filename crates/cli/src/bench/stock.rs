@@ -1,0 +1,160 @@
+//! The baseline for starts and wakes: plain `runsc`, with every flag at its default.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use hibernal_kernel::namespace::on_scratch_thread;
+use hibernal_sandbox::network::{ACTOR_ADDRESS, GATEWAY_ADDRESS};
+use serde_json::{Value, json};
+
+use super::http::Route;
+use super::processes::{self, command, output};
+use super::workload::{self, PORT, PROBE_PATH, Workload};
+
+const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+const INNER_MAC: &str = "02:00:00:00:00:02";
+const OUTER_MAC: &str = "02:00:00:00:00:01";
+
+pub struct Stock {
+    runsc: PathBuf,
+    dir: PathBuf,
+    /// The `process` of every sandbox's OCI spec.
+    process: Value,
+    made: Cell<u32>,
+}
+
+/// Made beforehand, and used for one sandbox.
+pub struct Slot {
+    id: String,
+    bundle: PathBuf,
+    outer: File,
+    _inner: File,
+}
+
+impl Slot {
+    pub fn route(&self) -> Route<'_> {
+        Route { network: Some(&self.outer), address: (ACTOR_ADDRESS, PORT).into(), headers: Vec::new() }
+    }
+}
+
+impl Stock {
+    /// Unpacks the image. Sandboxes share it: by default `runsc` keeps their changes in its own overlay.
+    pub async fn new(runsc: PathBuf, dir: PathBuf, workload: Workload, layout: &Path) -> Result<Self> {
+        workload::umoci_unpack(layout, &dir).await?;
+        let mut spec: Value = serde_json::from_slice(&fs::read(dir.join("config.json"))?)?;
+        let mut process = spec["process"].take();
+        process["terminal"] = false.into();
+        let env = process["env"].as_array_mut().context("umoci gave no environment")?;
+        env.extend(workload.env().map(|(name, value)| format!("{name}={value}").into()));
+        Ok(Self { runsc, dir, process, made: Cell::new(0) })
+    }
+
+    pub async fn prepare(&self) -> Result<Slot> {
+        // `runsc` takes a prefix of an id for the id, so all have one length.
+        let id = format!("{}{:06}", id_prefix(), self.made.replace(self.made.get() + 1));
+        let (inner, outer) = networks().await?;
+        let spec = json!({
+            "ociVersion": "1.1.0",
+            "root": {"path": self.dir.join("rootfs")},
+            "process": self.process,
+            "linux": {"namespaces": [
+                {"type": "pid"}, {"type": "mount"}, {"type": "ipc"}, {"type": "uts"},
+                {"type": "network", "path": path_of(&inner)},
+            ]},
+        });
+        let bundle = self.dir.join(&id);
+        fs::create_dir(&bundle)?;
+        fs::write(bundle.join("config.json"), spec.to_string())?;
+        Ok(Slot { id, bundle, outer, _inner: inner })
+    }
+
+    /// Boots the workload, and saves it once its probe passes.
+    pub async fn golden(&self) -> Result<PathBuf> {
+        let slot = self.prepare().await?;
+        self.run(&slot, "create", &[]).await?;
+        self.run(&slot, "start", &[]).await?;
+        slot.route().get(PROBE_PATH).await?;
+        self.checkpoint(slot).await
+    }
+
+    /// Saves a sandbox, uncompressed, and deletes it.
+    pub async fn checkpoint(&self, slot: Slot) -> Result<PathBuf> {
+        let image = slot.bundle.join("checkpoint");
+        self.run(&slot, "checkpoint", &["-image-path".as_ref(), image.as_ref()]).await?;
+        self.delete(&[slot]).await?;
+        Ok(image)
+    }
+
+    /// What is timed. Returns the first reply to `GET /`.
+    pub async fn restore(&self, slot: &Slot, image: &Path) -> Result<String> {
+        self.run(slot, "create", &[]).await?;
+        let flags = ["-background".as_ref(), "-detach".as_ref(), "-image-path".as_ref(), image.as_ref()];
+        self.run(slot, "restore", &flags).await?;
+        slot.route().get("/").await
+    }
+
+    pub async fn delete(&self, slots: &[Slot]) -> Result<()> {
+        let deletions = slots.iter().map(async |slot| self.run(slot, "delete", &["-force".as_ref()]).await);
+        processes::reaping_orphans(futures::future::try_join_all(deletions)).await.map(drop)
+    }
+
+    async fn run(&self, slot: &Slot, verb: &str, flags: &[&OsStr]) -> Result<()> {
+        // Not a pipe, because the sandbox keeps it open.
+        let log = slot.bundle.join("log");
+        let mut runsc = command(&self.runsc);
+        runsc.arg("-root").arg(self.dir.join("state")).arg(verb).args(flags).arg(&slot.id);
+        runsc.current_dir(&slot.bundle).stderr(File::options().create(true).append(true).open(&log)?);
+        let status = processes::spawn(&mut runsc, None)?.wait().await?;
+        ensure!(status.success(), "stock `runsc {verb}` failed: {}", fs::read_to_string(&log)?.trim());
+        Ok(())
+    }
+}
+
+/// Removes the cgroups of sandboxes that were killed.
+pub fn sweep() -> Result<()> {
+    let hierarchies = fs::read_dir(CGROUP_ROOT)?.flatten().map(|entry| entry.path());
+    for hierarchy in hierarchies.chain([CGROUP_ROOT.into()]) {
+        for cgroup in fs::read_dir(hierarchy).into_iter().flatten().flatten() {
+            if cgroup.file_name().to_string_lossy().starts_with(&id_prefix()) {
+                fs::remove_dir(cgroup.path())?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `runsc` names a sandbox's cgroups after its id.
+fn id_prefix() -> String {
+    format!("hibernal-bench-{}-", std::process::id())
+}
+
+/// The two ends of a veth pair. Like an actor's they have fixed neighbours, so nothing waits for ARP.
+async fn networks() -> Result<(File, File)> {
+    let (inner, outer) =
+        on_scratch_thread(|thread| anyhow::Ok((thread.new_network()?, thread.new_network()?)))?;
+    let peer = format!("peer eth0 address {INNER_MAC} netns {}", path_of(&inner));
+    ip(&outer, &format!("link add eth0 address {OUTER_MAC} type veth {peer}")).await?;
+    for (network, address, neighbour, mac) in [
+        (&outer, GATEWAY_ADDRESS, ACTOR_ADDRESS, INNER_MAC),
+        (&inner, ACTOR_ADDRESS, GATEWAY_ADDRESS, OUTER_MAC),
+    ] {
+        ip(network, "link set lo up").await?;
+        ip(network, "link set eth0 addrgenmode none").await?;
+        ip(network, "link set eth0 up").await?;
+        ip(network, &format!("address add {address}/30 dev eth0")).await?;
+        ip(network, &format!("neighbour add {neighbour} lladdr {mac} dev eth0")).await?;
+    }
+    Ok((inner, outer))
+}
+
+pub async fn ip(network: &File, words: &str) -> Result<()> {
+    output(command("ip").args(words.split(' ')), Some(network)).await.map(drop)
+}
+
+fn path_of(namespace: &File) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd())
+}
