@@ -5,7 +5,6 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${HIBERNAL_CACHE:-/var/cache/hibernal}
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
-# shellcheck disable=SC2034 # For the scripts that source this.
 BUILT=$TARGET/release/hibernal
 
 export CARGO_HOME=${CARGO_HOME:-$HOME/.cargo} RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}
@@ -70,6 +69,14 @@ need_rust() {
     export RUSTUP_TOOLCHAIN=$RUST_VERSION
     rustup toolchain install "$RUST_VERSION" --profile minimal --component clippy,rustfmt >&2
     rust_is_fit || die "cannot install Rust $RUST_VERSION with clippy and rustfmt: see https://rustup.rs"
+}
+
+# Sets $HIBERNAL_BIN to a fresh build, unless it names a program already.
+need_program() {
+    [[ -z ${HIBERNAL_BIN:-} ]] || return 0
+    need_rust
+    cargo build --manifest-path "$ROOT/Cargo.toml" --locked --release --workspace --bin hibernal
+    export HIBERNAL_BIN=$BUILT
 }
 
 # download_runsc FILE

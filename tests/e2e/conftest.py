@@ -10,6 +10,7 @@ import pytest
 pytest.register_assert_rewrite("rig")
 
 from rig.atespace import Atespace, unique  # noqa: E402
+from rig.registry import Registry  # noqa: E402
 from rig.runsc import GatedRunsc  # noqa: E402
 from rig.server import Server  # noqa: E402
 
@@ -69,6 +70,12 @@ def runsc(tmp_path):
 def gated(start_server, runsc):
     """A server of this test's own that uses `runsc`. It has no pools, which would run into the gates."""
     return start_server("--runsc", runsc.path, "--pool-memory", "0")
+
+
+@pytest.fixture
+def registry(tmp_path_factory):
+    with contextlib.closing(Registry(tmp_path_factory.mktemp("registry"))) as registry:
+        yield registry
 
 
 @pytest.fixture

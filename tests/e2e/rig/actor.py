@@ -1,14 +1,11 @@
 """One actor, as the API and the gateway show it. A handle outlives restarts of its server."""
 
+import subprocess
 from pathlib import Path
 from urllib.parse import urlparse
 
 from rig.api import ate, ref
 from rig.waiting import until
-
-
-def snapshot_directory(snapshot):
-    return Path(urlparse(snapshot.durable_snapshot.object.snapshot_uri).path)
 
 
 class Actor:
@@ -82,6 +79,11 @@ class Actor:
         until(lambda: text in self.logs(), f"{text!r} in the log")
 
     @property
+    def snapshot_directory(self):
+        [snapshot] = self.status.snapshots
+        return Path(urlparse(snapshot.durable_snapshot.object.snapshot_uri).path)
+
+    @property
     def sandbox(self):
         """The directory of the one sandbox that runs it."""
         [note] = [
@@ -92,3 +94,9 @@ class Actor:
     @property
     def kernel_pid(self):
         return int((self.sandbox / "pid").read_text())
+
+    def from_outside(self, script):
+        """Whether a script succeeds in the running actor's /data. It needs no server."""
+        enter = ["nsenter", f"--mount={self.sandbox}/mounts.ns"]
+        script = f"cd {self.sandbox}/disk/volume.data && {script}"
+        return subprocess.run([*enter, "sh", "-c", script], check=False).returncode == 0

@@ -1,0 +1,195 @@
+"""What every call has in common: TLS, credentials, discovery, and the checks on a request."""
+
+import stat
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+from rig.api import METHODS, Api, ate, ref, refused
+from rig.atespace import Atespace, probe
+from rig.layouts import archive
+from rig.paths import IMAGES
+
+CONTROL = "substrate.ateapi.v1.Control"
+NOT_SERVED = {name for name in METHODS if any(word in name for word in ("Tag", "Policy", "Jwt"))}
+
+
+def call_raw(api, path, request):
+    """The replies to one request in wire format, whether or not the method streams."""
+    return list(api.channel.stream_stream(path)(iter([request]), timeout=30))
+
+
+def path_of(rpc):
+    return f"/{METHODS[rpc].containing_service.full_name}/{rpc}"
+
+
+def test_every_served_rpc_answers(start_server):
+    server = start_server()
+    api, space = server.api, Atespace(server, "tour")
+    assert api.GetAtespace(atespace={"name": "tour"}) in api.ListAtespaces().atespaces
+
+    [image] = api.ImportImage({"name": "tour", "chunk": archive(IMAGES / "static")}).images
+    assert list(api.PullImage(reference=image.reference))[-1].image == image
+    template = space.template(space.shell("echo booted", image=image.reference))
+    assert [ref(each) for each in api.ListActorTemplates().actor_templates] == [ref(template)]
+
+    actor = space.actor(template)
+    assert api.UpdateActor(actor=actor.get()) in api.ListActors().actors
+    worker = {"name": actor.resume().actor.status.worker_assignment.worker.name}
+    assert api.ListWorkerActorAssignments(worker=worker).actor_assignments[0].actor_uid == actor.uid
+    actor.sh("echo working >&3")
+    actor.wait_for_log("working")
+    assert actor.revert().actor.status.state == ate.ACTOR_STATE_SUSPENDED
+    assert actor.suspend().actor.status.state == ate.ACTOR_STATE_SUSPENDED
+
+    assert api.GetWorker(worker=worker) in api.ListWorkers().workers
+    other = api.GetWorker(worker=worker)
+    other.metadata.name = "other"
+    other = api.UpdateWorker(worker=api.CreateWorker(worker=other))
+    for call in (api.MarkWorkerAvailable, api.MarkWorkerUnavailable, api.DrainWorker):
+        assert call(worker=ref(other)).worker.metadata.uid == other.metadata.uid
+
+    assert api.DeleteWorker(worker=ref(other)).metadata.uid == other.metadata.uid
+    assert actor.delete().metadata.uid == actor.uid
+    assert api.DeleteActorTemplate(actor_template=ref(template)).metadata.uid == template.metadata.uid
+    assert api.DeleteAtespace(atespace={"name": "tour"}).metadata.name == "tour"
+    assert api.called == METHODS.keys() - NOT_SERVED
+
+
+def test_the_other_rpcs_say_they_are_unimplemented(api):
+    assert len(NOT_SERVED) == 17
+    for rpc in NOT_SERVED:
+        with refused("UNIMPLEMENTED"):
+            getattr(api, rpc)()
+
+
+@pytest.mark.parametrize("token", [None, "wrong"])
+def test_only_health_is_open_without_the_token(server, token):
+    stranger = Api(server.config["api"], server.ca, token)
+    reflection = [f"/grpc.reflection.{v}.ServerReflection/ServerReflectionInfo" for v in ("v1", "v1alpha")]
+    for path in [*map(path_of, METHODS), *reflection]:
+        with refused("UNAUTHENTICATED"):
+            call_raw(stranger, path, b"")
+    health = health_pb2_grpc.HealthStub(stranger.channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+    assert health.status == health_pb2.HealthCheckResponse.SERVING
+
+
+@pytest.mark.parametrize("name", ["api.ate-system.svc", "localhost", "127.0.0.1"])
+def test_the_certificate_has_the_names_that_clients_check(server, name):
+    assert Api(server.config["api"], server.ca, server.token, name).ListWorkers().workers
+
+
+def test_the_api_needs_tls(server):
+    with grpc.insecure_channel(server.config["api"]) as channel, refused("UNAVAILABLE"):
+        health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+
+
+def test_credentials_are_private(server):
+    for file in (server.config_file, Path(server.config["token_file"])):
+        assert stat.S_IMODE(file.stat().st_mode) & 0o077 == 0, file
+
+
+def test_reflection_describes_the_api(api):
+    database = ProtoReflectionDescriptorDatabase(api.channel)
+    assert {CONTROL, "hibernal.v1.Hibernal"} <= set(database.get_services())
+    control = DescriptorPool(database).FindServiceByName(CONTROL)
+    assert len(control.methods) == 42
+    assert control.methods_by_name["ResumeActor"].output_type.fields_by_name["resumed"].number == 2
+
+    # The two versions differ only in their package's name.
+    request = reflection_pb2.ServerReflectionRequest(list_services="").SerializeToString()
+    [reply] = call_raw(api, "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", request)
+    assert CONTROL.encode() in reply
+
+
+def test_a_request_encoded_by_hand_is_understood(api):
+    # atespace (1) { metadata (1) { name (2): "by-hand" } }
+    [reply] = call_raw(api, path_of("CreateAtespace"), b"\x0a\x0b\x0a\x09\x12\x07by-hand")
+    assert reply[:1] == b"\x0a"
+    assert reply[2:13] == b"\x12\x07by-hand\x1a\x24"
+
+
+def test_unknown_fields_are_refused_at_any_depth(api, space):
+    field_99 = b"\x98\x06\x01"
+    with refused("INVALID_ARGUMENT", "99"):
+        call_raw(api, path_of("ListAtespaces"), field_99)
+
+    template = ate.ActorTemplate(**space.spec())
+    template.containers[0].wakeup_probe.MergeFromString(field_99)
+    with refused("INVALID_ARGUMENT", "actor_template.containers[0].wakeup_probe"):
+        api.CreateActorTemplate(actor_template=template)
+    assert not api.ListActorTemplates(atespace=space.name).actor_templates
+
+
+@pytest.mark.parametrize("rpc", sorted(n for n in METHODS.keys() - NOT_SERVED if not n.startswith("List")))
+def test_an_empty_request_is_invalid(api, rpc):
+    with refused("INVALID_ARGUMENT"):
+        call_raw(api, path_of(rpc), b"")
+
+
+@pytest.mark.parametrize("name", ["", "Upper", "-edge", "a.b", "../up", "x" * 64])
+def test_names_must_be_labels(api, name):
+    with refused("INVALID_ARGUMENT", "atespace.metadata.name"):
+        api.CreateAtespace(atespace={"metadata": {"name": name}})
+
+
+def test_references_must_have_the_right_scope(api):
+    with refused("INVALID_ARGUMENT", "atespace.atespace"):
+        api.GetAtespace(atespace={"atespace": "a", "name": "b"})
+    with refused("INVALID_ARGUMENT", "actor.atespace"):
+        api.GetActor(actor={"name": "b"})
+
+
+@pytest.mark.parametrize(
+    ("fields", "path"),
+    [
+        ({"image": "app:latest"}, "image"),
+        ({"env": [{"name": "A=B"}]}, "env[0].name"),
+        ({"wakeup_probe": probe(port=0)}, "wakeup_probe.http_get.port"),
+        ({"volume_mounts": [{"name": "other", "mount_path": "/x"}]}, "volume_mounts[0].name"),
+        ({"volume_mounts": [{"name": "data", "mount_path": "/a/../b"}]}, "volume_mounts[0].mount_path"),
+        ({"security_context": {"capabilities": {"add": ["ALL"]}}}, "security_context.capabilities.add[0]"),
+    ],
+)
+def test_a_wrong_value_is_named_by_its_path(space, fields, path):
+    with refused("INVALID_ARGUMENT", f"actor_template.containers[0].{path}"):
+        space.template(space.shell(**fields))
+
+
+def test_fields_that_are_not_honoured_are_refused(space):
+    def with_volume(**source):
+        mounts = [{"name": "it", "mount_path": "/it"}]
+        space.template(space.shell(volume_mounts=mounts), volumes=[{"name": "it"} | source])
+
+    with refused("INVALID_ARGUMENT", "external"):
+        with_volume(external={"template": {"capacity_bytes": 1, "storage_class_name": "fast"}})
+    with refused("INVALID_ARGUMENT", "trust_bundle"):
+        with_volume(system_info={"data_sources": [{"trust_bundle": {"names": ["a"], "path": "a"}}]})
+    with refused("INVALID_ARGUMENT", "golden_egress_policy"):
+        space.template(golden_egress_policy={"rules": [{"http": {"hostnames": ["a.example"]}}]})
+    with refused("INVALID_ARGUMENT", "containers[0].resources"):
+        space.template(space.shell(resources={"limits": {"memory_bytes": 1 << 30}}))
+
+
+def test_a_preview_field_needs_the_flag_and_the_header(space, start_server, tmp_path):
+    def create(space, **options):
+        spec = space.spec(snapshot_config={"storage_location": (tmp_path / "own").as_uri()})
+        return space.server.api.CreateActorTemplate(actor_template=spec, **options)
+
+    agreed = [("ate-preview-allowed", "true")]
+    with refused("INVALID_ARGUMENT", "--preview"):
+        create(space, headers=agreed)
+    previewing = Atespace(start_server("--preview", "PerTemplateSnapshotLocation"))
+    with refused("INVALID_ARGUMENT", "ate-preview-allowed"):
+        create(previewing)
+
+    actor = previewing.actor(create(previewing, headers=agreed))
+    actor.resume()
+    actor.suspend()
+    assert actor.snapshot_directory.is_relative_to(tmp_path / "own")
+    assert any(actor.snapshot_directory.iterdir())
