@@ -3,6 +3,7 @@
 //! Reading goes from text to a tree of untyped scalars (`tree`), respells what predates v1
 //! (`pre_v1`), and then gives each scalar the type of its field (`typed`).
 
+mod origin;
 mod pre_v1;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ mod write;
 
 use std::io::{self, Read};
 
+pub use origin::Origin;
 pub use write::{WriteError, to_json, to_yaml};
 
 use crate::ate::ActorTemplate;
@@ -28,11 +30,11 @@ pub struct ManifestError {
     problem: String,
 }
 
-/// A message, and the line of its file on which it starts.
-#[derive(Debug, Clone, PartialEq)]
+/// A message, and where in its file it was written.
+#[derive(Debug)]
 pub struct Document<M> {
-    pub line: u64,
     pub message: M,
+    pub origin: Origin,
 }
 
 /// Reads one or more templates. `file` is the name to use in errors.
@@ -48,7 +50,7 @@ pub fn read_templates(file: &str, input: impl Read) -> Result<Vec<Document<Actor
     }
     let read = |mut node: Node| {
         pre_v1::respell(&mut node)?;
-        Ok(Document { line: node.line, message: typed::read(&node)? })
+        Ok(Document { message: typed::read(&node)?, origin: Origin::new(file, node) })
     };
     let templates: Result<_, Mistake> = nodes.into_iter().map(read).collect();
     templates.map_err(|mistake| error(Some(mistake.line), mistake.violation.to_string()))

@@ -169,6 +169,26 @@ fn mistakes_name_the_file_line_field_and_fix() {
 }
 
 #[test]
+fn the_apis_complaints_get_their_lines() {
+    let text = "# first\ncontainers:\n- name: a\n- name: b\n  readyz:\n    http_get: {}\nworkerSelector: {}";
+    let origin = read_templates("t.yaml", text.as_bytes()).unwrap().remove(0).origin;
+    for (complaint, expected) in [
+        (
+            "actor_template.containers[1].wakeup_probe.http_get.port: a_b",
+            "t.yaml:6: containers[1].wakeupProbe.httpGet.port: a_b",
+        ),
+        (
+            r#"actor_template.worker_selector.match_labels["a_b:"]: bad"#,
+            r#"t.yaml:7: workerSelector.matchLabels["a_b:"]: bad"#,
+        ),
+        ("actor_template.metadata: is required", "t.yaml:2: metadata: is required"),
+        ("no atespace a_b", "t.yaml:2: no atespace a_b"),
+    ] {
+        assert_eq!(origin.locate(complaint).to_string(), expected);
+    }
+}
+
+#[test]
 fn oversized_input_is_refused() {
     assert!(refusal(" ".repeat(MAX_BYTES + 1)).contains("larger than 4 MiB"));
     assert!(refusal(b"\xff\xfem\0").contains("UTF-8"));

@@ -8,12 +8,12 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use hibernal_api::admit::{Gates, admit};
 use hibernal_api::ate::{self, ActorTemplate, GoldenSnapshotMode, GoldenSnapshotStatus, ObjectRef};
-use hibernal_api::manifest;
+use hibernal_api::manifest::{self, Document};
 use tokio::time::{Instant, sleep};
 
 use super::connection::with_preview;
 use super::grammar::Query;
-use super::output::note;
+use super::output::{explain, note};
 use super::progress::Progress;
 use super::{Connection, Options, Output, calls};
 
@@ -35,8 +35,8 @@ pub async fn create(options: &Options, args: CreateArgs, output: Output) -> Resu
     let templates = read_valid(&args, options.preview)?;
     let api = options.connect().await?;
     let mut created: Vec<ActorTemplate> = Vec::new();
-    for (origin, template) in templates {
-        let result = api.create_template(template).await.context(origin);
+    for Document { message, origin } in templates {
+        let result = api.create_template(message).await.map_err(|error| origin.locate(&explain(&error)));
         if result.is_err() {
             for earlier in &created {
                 note(format_args!("created template {}", calls::path(&calls::reference(&earlier.metadata))));
@@ -52,8 +52,8 @@ pub async fn create(options: &Options, args: CreateArgs, output: Output) -> Resu
     if created.len() == 1 { output.one(created.remove(0)) } else { output.list(created) }
 }
 
-/// Each template with its `file:line`, once all have passed the rules that need no server.
-fn read_valid(args: &CreateArgs, preview: bool) -> Result<Vec<(String, ActorTemplate)>> {
+/// The templates, once all have passed the rules that need no server.
+fn read_valid(args: &CreateArgs, preview: bool) -> Result<Vec<Document<ActorTemplate>>> {
     let (file, input): (_, Box<dyn io::Read>) = if args.file.as_os_str() == "-" {
         ("<stdin>".into(), Box::new(io::stdin()))
     } else {
@@ -61,19 +61,18 @@ fn read_valid(args: &CreateArgs, preview: bool) -> Result<Vec<(String, ActorTemp
         let input = fs::File::open(&args.file).with_context(|| format!("cannot open the manifest {file}"))?;
         (file, Box::new(input))
     };
+    let documents = manifest::read_templates(&file, input)?;
     let mut names = HashSet::new();
-    let check = |manifest::Document { line, message: template }: manifest::Document<ActorTemplate>| {
-        let origin = format!("{file}:{line}");
-        let request = ate::CreateActorTemplateRequest { actor_template: Some(template.clone()) };
-        admit(with_preview(tonic::Request::new(request), preview), &Gates::all()).context(origin.clone())?;
-        let name = calls::path(&calls::reference(&template.metadata));
-        ensure!(
-            names.insert(name.clone()),
-            "{origin}: template {name} is defined twice; rename or remove one"
-        );
-        Ok((origin, template))
-    };
-    manifest::read_templates(&file, input)?.into_iter().map(check).collect()
+    for Document { message, origin } in &documents {
+        let request = ate::CreateActorTemplateRequest { actor_template: Some(message.clone()) };
+        admit(with_preview(tonic::Request::new(request), preview), &Gates::all())
+            .map_err(|status| origin.locate(status.message()))?;
+        let name = calls::path(&calls::reference(&message.metadata));
+        if !names.insert(name.clone()) {
+            bail!(origin.locate(&format!("template {name} is defined twice; rename or remove one")));
+        }
+    }
+    Ok(documents)
 }
 
 pub async fn get(api: &Connection, query: Query, output: Output) -> Result<()> {
