@@ -7,6 +7,7 @@ pub mod entrance;
 mod field;
 pub mod manifest;
 pub mod names;
+pub mod node;
 mod proto;
 pub mod quantity;
 mod suggest;

@@ -1,1 +1,142 @@
-//! The API server: actor lifecycle, placement and golden builds.
+//! The control plane: resources, the actor lifecycle and golden builds.
+//!
+//! One operation runs on an actor at a time, under its lock and detached from its caller. It records
+//! its intent, acts on the node, and records the outcome; whoever next takes the lock of an actor that
+//! was left between the two settles it. Events hurry that, and `upkeep` guarantees it.
+
+mod actors;
+mod api;
+mod atespaces;
+mod collector;
+mod errors;
+mod golden;
+mod lifecycle;
+mod locks;
+mod paging;
+mod templates;
+mod upkeep;
+mod workers;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hibernal_api::admit::Gates;
+use hibernal_api::ate::ObjectRef;
+use hibernal_api::node::Node;
+use hibernal_store::{Record, Store};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tonic::Status;
+
+pub use crate::api::routes;
+use crate::errors::{OnRecord, Result};
+use crate::locks::Locks;
+
+/// The longest that a caller waits. The operation itself goes on.
+const CALL_TIMEOUT: Duration = Duration::from_mins(10);
+
+pub struct Config {
+    /// The URL under which snapshots go, unless their template names another.
+    pub storage: String,
+    pub gates: Gates,
+    /// With none, the built-in worker matches every selector.
+    pub worker_labels: BTreeMap<String, String>,
+}
+
+pub struct Control {
+    config: Config,
+    store: Store,
+    node: Arc<dyn Node>,
+    locks: Locks,
+    /// By template uid.
+    builds: Mutex<HashMap<String, Arc<golden::Build>>>,
+    build_ended: Notify,
+    collector: collector::Collector,
+    stopping: CancellationToken,
+    operations: TaskTracker,
+}
+
+impl Control {
+    /// Returns once whatever an earlier server left unfinished is settled.
+    pub async fn start(config: Config, store: Store, node: Arc<dyn Node>) -> Result<Arc<Self>> {
+        let control = Arc::new(Self {
+            config,
+            store,
+            node,
+            locks: Locks::default(),
+            builds: Mutex::default(),
+            build_ended: Notify::new(),
+            collector: Default::default(),
+            stopping: CancellationToken::new(),
+            operations: TaskTracker::new(),
+        });
+        control.register_worker().await?;
+        control.recover().await?;
+        control.start_upkeep();
+        Ok(control)
+    }
+
+    /// Ends the operations under way, and then suspends every running actor.
+    pub async fn shutdown(&self) {
+        self.stopping.cancel();
+        self.operations.close();
+        self.operations.wait().await;
+        self.suspend_all().await;
+        self.collect().await;
+        self.store.close().await;
+    }
+
+    /// Runs an operation to its end, even if its caller goes away.
+    async fn detached<T, F>(self: &Arc<Self>, operation: impl FnOnce(Arc<Self>) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let _counted = self.operations.token();
+        if self.stopping.is_cancelled() {
+            return Err(errors::stopping());
+        }
+        match tokio::time::timeout(CALL_TIMEOUT, self.operations.spawn(operation(self.clone()))).await {
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(_)) => Err(Status::internal("the operation failed; see the server's log")),
+            Err(_) => Err(Status::deadline_exceeded("the operation is still under way")),
+        }
+    }
+
+    async fn find<R: Record>(&self, name: &ObjectRef) -> Result<Option<R>> {
+        self.store.get(name).await.on::<R>(name)
+    }
+
+    /// The object that a call is about.
+    async fn addressed<R: Record>(&self, name: &ObjectRef) -> Result<R> {
+        self.find(name).await?.ok_or_else(|| Status::not_found(errors::missing::<R>(name)))
+    }
+
+    /// An object that a call's object refers to.
+    async fn referenced<R: Record>(&self, name: &ObjectRef) -> Result<R> {
+        self.find(name).await?.ok_or_else(|| Status::failed_precondition(errors::missing::<R>(name)))
+    }
+
+    async fn create<R: Record>(&self, record: R) -> Result<R> {
+        let name = record.reference();
+        match self.store.create(record).await {
+            Err(hibernal_store::Error::Dangling) => {
+                let atespace = ObjectRef { atespace: String::new(), name: name.atespace.clone() };
+                self.referenced::<hibernal_api::ate::Atespace>(&atespace).await?;
+                Err(hibernal_store::Error::Dangling).on::<R>(&name)
+            }
+            created => created.on::<R>(&name),
+        }
+    }
+
+    async fn update<R: Record>(&self, old: &R, change: impl FnOnce(&mut R)) -> Result<R> {
+        self.store.update(old, change).await.on::<R>(&old.reference())
+    }
+
+    async fn delete<R: Record>(&self, old: &R) -> Result<()> {
+        self.store.delete(old).await.on::<R>(&old.reference())
+    }
+}

@@ -1,1 +1,15 @@
-//! The few system calls that need unsafe code.
+//! The few system calls that need `unsafe`, each behind a safe function.
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+pub mod child;
+pub mod loop_device;
+pub mod namespace;
+#[cfg(feature = "tokio")]
+pub mod process;
+
+use std::io;
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,1 +1,43 @@
 //! Records and transactions.
+//!
+//! Every write is one synced transaction that names the version it replaces, so a stale writer loses.
+//! The same transaction lists as garbage each stored object that the record stops owning: nothing is
+//! collected before its successor is on record, and nothing is forgotten.
+
+mod database;
+mod read;
+mod records;
+#[cfg(test)]
+mod tests;
+mod write;
+
+pub use database::Store;
+pub use read::{Page, Scope};
+pub use records::{ActorRecord, Record, TemplateRecord, TemplateState};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it already exists")]
+    Exists,
+    #[error("it was changed meanwhile")]
+    Stale,
+    /// A write refers to a record that is gone, or a delete would leave such a reference.
+    #[error("it would leave a record that refers to a missing one")]
+    Dangling,
+    #[error("a record in the table {0} is damaged")]
+    Damaged(&'static str),
+    #[error("the database has format version {0}, which is newer than this Hibernal; upgrade it")]
+    TooNew(i64),
+    #[error("{0}")]
+    Database(sqlx::Error),
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        match error.as_database_error() {
+            Some(cause) if cause.is_unique_violation() => Self::Exists,
+            Some(cause) if cause.is_foreign_key_violation() => Self::Dangling,
+            _ => Self::Database(error),
+        }
+    }
+}

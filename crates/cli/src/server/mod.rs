@@ -1,8 +1,27 @@
 //! The server's commands.
 
-#[derive(clap::Subcommand)]
-pub enum Command {}
+mod credentials;
+mod data_dir;
+mod doctor;
+mod options;
+mod runsc;
+mod up;
 
-pub fn run(command: Command, _output: crate::client::Output) -> anyhow::Result<()> {
-    match command {}
+use anyhow::Result;
+
+use crate::client::Output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run the control plane, a node and the gateway on this machine
+    Up(Box<options::UpOptions>),
+    /// Check that this machine can run actors
+    Doctor(options::HostOptions),
+}
+
+pub fn run(command: Command, output: Output) -> Result<()> {
+    match command {
+        Command::Up(options) => up::run(*options),
+        Command::Doctor(options) => doctor::run(&options, output),
+    }
 }

@@ -1,0 +1,81 @@
+//! The server's flags.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hibernal_api::admit::{Gates, storage_directory};
+use hibernal_api::quantity::parse_bytes;
+
+use crate::client::config::DEFAULT_DATA_DIR;
+
+#[derive(clap::Args)]
+pub struct HostOptions {
+    /// Where the database, images, logs and credentials are kept
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
+    pub data_dir: PathBuf,
+    /// The gVisor binary [default: a fit one on the PATH, or else the pinned release, downloaded]
+    #[arg(long, value_name = "PATH", env = "HIBERNAL_RUNSC")]
+    pub runsc: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct UpOptions {
+    #[command(flatten)]
+    pub host: HostOptions,
+    /// The gRPC API, always with TLS; port 0 picks a free port
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8443", value_parser = address)]
+    pub api_addr: SocketAddr,
+    /// The gateway to actors, with TLS unless it is on loopback
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080", value_parser = address)]
+    pub gateway_addr: SocketAddr,
+    /// One more gateway listener, with TLS, for CONNECT alone
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    pub connect_addr: Option<SocketAddr>,
+    /// One more name or address for the server's certificate
+    #[arg(long, value_name = "NAME")]
+    pub tls_name: Vec<String>,
+    /// Where snapshots go, as a file: URL [default: DIR/storage]
+    #[arg(long, value_name = "URL", value_parser = location, alias = "snapshot-location")]
+    pub storage: Option<String>,
+    /// A label for the worker; with none, it matches every selector
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    pub worker_label: Vec<(String, String)>,
+    /// Preview gates to open, separated by commas, or ALL
+    #[arg(long, value_name = "GATES")]
+    pub preview: Option<Gates>,
+    /// The most actors that may run at once
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    pub max_actors: u16,
+    /// Memory for sandboxes that are made ahead; 0 turns them off [default: a tenth of the machine's]
+    #[arg(long, value_name = "QUANTITY", value_parser = parse_bytes)]
+    pub pool_memory: Option<i64>,
+    /// How long a suspend or a shutdown waits for open requests
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
+    pub drain_timeout: Duration,
+    /// How long a request waits for room to wake its actor
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
+    pub parked_request_budget: Duration,
+    /// How many requests may wait for wakes
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub parked_request_max: usize,
+    /// A registry that may use plain HTTP or any certificate, as one on loopback always may
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub insecure_registry: Vec<String>,
+}
+
+fn address(text: &str) -> Result<SocketAddr> {
+    let found = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.context("write it as HOST:PORT, such as 127.0.0.1:8080 or 0.0.0.0:8080")
+}
+
+fn location(url: &str) -> Result<String> {
+    storage_directory(url)?;
+    Ok(url.to_owned())
+}
+
+fn label(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').context("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}

@@ -1,0 +1,169 @@
+//! `up`: every role in one process.
+
+use std::io::{ErrorKind, IsTerminal};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use hibernal_control::Control;
+use hibernal_ingress::{Gateway, Listener};
+use hibernal_node::LocalNode;
+use hibernal_store::Store;
+use tokio::signal::unix::{SignalKind, signal};
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Server, ServerTlsConfig};
+
+use super::credentials::{CA_FILE, Credentials, TOKEN_FILE};
+use super::data_dir::{DataDir, Readers};
+use super::doctor;
+use super::options::UpOptions;
+use super::runsc::{self, Search};
+use crate::client::config::{ClientConfig, FILE_NAME};
+
+/// Large enough that an image import is never held up by flow control.
+const WINDOW_BYTES: u32 = 8 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+struct Sockets {
+    api: TcpListener,
+    gateway: TcpListener,
+    connect: Option<TcpListener>,
+}
+
+pub fn run(options: UpOptions) -> Result<()> {
+    // What can fail for a plain reason comes first, so that it leaves nothing behind.
+    doctor::require_fit_host()?;
+    let found = runsc::search(&options.host)?;
+    let sockets = Sockets {
+        api: bind(options.api_addr, "--api-addr")?,
+        gateway: bind(options.gateway_addr, "--gateway-addr")?,
+        connect: options.connect_addr.map(|address| bind(address, "--connect-addr")).transpose()?,
+    };
+    // `runsc` makes mount points under it, which every user in a sandbox must be able to enter.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let dir = DataDir::claim(&options.host.data_dir)?;
+    hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
+
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    log.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        let runsc = match found {
+            Search::Found(runsc) => runsc,
+            Search::NoneFit(_) => runsc::download(&dir.path).await?,
+        };
+        let store = Store::open(&dir.database()?).await.context("cannot open the database")?;
+        let node = LocalNode::start(node_config(&options, &dir, runsc.clone())).await?;
+        let served = serve(options, sockets, &dir, runsc, store, node.clone()).await;
+        node.close().await;
+        served
+    });
+    // An import may still be waiting for its client.
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(
+    options: UpOptions,
+    sockets: Sockets,
+    dir: &DataDir,
+    runsc: PathBuf,
+    store: Store,
+    node: Arc<LocalNode>,
+) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (api_address, gateway_address) = (sockets.api.local_addr()?, sockets.gateway.local_addr()?);
+    let mut names = options.tls_name;
+    names.extend([api_address, gateway_address].map(|address| dialable(address).ip().to_string()));
+    let credentials = Credentials::load(dir, names)?;
+
+    let config = hibernal_control::Config {
+        storage: options.storage.unwrap_or_else(|| dir.default_storage()),
+        gates: options.preview.unwrap_or_default(),
+        worker_labels: options.worker_label.into_iter().collect(),
+    };
+    let control =
+        Control::start(config, store, node.clone()).await.context("cannot start the control plane")?;
+
+    let gateway_tls = (!gateway_address.ip().is_loopback()).then(|| credentials.for_gateway.clone());
+    let scheme = if gateway_tls.is_some() { "https" } else { "http" };
+    let mut listeners = vec![Listener { socket: sockets.gateway, tls: gateway_tls, connect_only: false }];
+    if let Some(socket) = sockets.connect {
+        tracing::info!("CONNECT is served on {}", socket.local_addr()?);
+        listeners.push(Listener { socket, tls: Some(credentials.for_gateway), connect_only: true });
+    }
+    let config = hibernal_ingress::Config {
+        park_budget: options.parked_request_budget,
+        park_max: options.parked_request_max,
+        ..hibernal_ingress::Config::new(credentials.token.clone())
+    };
+    let gateway = Gateway::start(listeners, config, node, control.clone())?;
+
+    sockets.api.set_nonblocking(true)?;
+    let connections =
+        TcpIncoming::from(tokio::net::TcpListener::from_std(sockets.api)?).with_nodelay(Some(true));
+    let api = Server::builder()
+        .tls_config(ServerTlsConfig::new().identity(credentials.for_api).timeout(HANDSHAKE_TIMEOUT))?
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(2 * WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .add_routes(hibernal_control::routes(control.clone(), credentials.token).await)
+        .serve_with_incoming(connections);
+
+    let client = ClientConfig {
+        api: dialable(api_address).to_string(),
+        gateway: format!("{scheme}://{}", dialable(gateway_address)),
+        ca_file: dir.path.join(CA_FILE),
+        token_file: dir.path.join(TOKEN_FILE),
+        runsc,
+    };
+    let file = dir.write(FILE_NAME, &(serde_json::to_string_pretty(&client)? + "\n"), Readers::Operator)?;
+    tracing::info!(
+        "ready: API on {}, gateway on {}, settings in {}",
+        client.api,
+        client.gateway,
+        file.display()
+    );
+
+    let served = tokio::select! {
+        served = api => served.context("the API stopped"),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    tracing::info!("stopping: suspending every running actor");
+    dir.withdraw();
+    gateway.shutdown(options.drain_timeout).await;
+    control.shutdown().await;
+    served
+}
+
+fn node_config(options: &UpOptions, dir: &DataDir, runsc: PathBuf) -> hibernal_node::Config {
+    let in_home = || Some(std::env::home_dir()?.join(".docker"));
+    hibernal_node::Config {
+        data_dir: dir.path.clone(),
+        runsc,
+        images: hibernal_image::Options {
+            docker_config: std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(in_home),
+            insecure_registries: options.insecure_registry.clone(),
+        },
+        max_actors: options.max_actors.into(),
+        pool_memory: options.pool_memory.map(i64::unsigned_abs),
+        drain_timeout: options.drain_timeout,
+    }
+}
+
+fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("{address} is already in use; stop what listens there, or choose another {flag}")
+        }
+        _ => anyhow!("cannot listen on {address}: {error}; choose another {flag}"),
+    })
+}
+
+fn dialable(bound: SocketAddr) -> SocketAddr {
+    if bound.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, bound.port()).into() } else { bound }
+}

@@ -1,0 +1,129 @@
+//! `substrate.ateapi.v1.Control`. An RPC that is not listed answers UNIMPLEMENTED.
+
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use hibernal_api::ate::*;
+use hibernal_store::{ActorRecord, Scope};
+use tonic::{Request, Response};
+
+use super::Api;
+use crate::errors::Result;
+use crate::locks::IfBusy;
+use crate::paging::within;
+use crate::workers::show_assignment;
+
+macro_rules! serve {
+    (|$control:ident, $request:ident| $($rpc:ident($input:ty) -> $reply:ty $body:block)*) => {
+        #[async_trait]
+        impl control_server::Control for Api {$(
+            async fn $rpc(&self, request: Request<$input>) -> Result<Response<$reply>> {
+                self.answer(request, |$control, $request| async move $body).await
+            }
+        )*}
+    };
+}
+
+serve! {
+    |control, request|
+
+    create_atespace(CreateAtespaceRequest) -> Atespace {
+        control.create(given(request.atespace)).await
+    }
+    get_atespace(GetAtespaceRequest) -> Atespace {
+        control.addressed(&given(request.atespace)).await
+    }
+    list_atespaces(ListAtespacesRequest) -> ListAtespacesResponse {
+        let (atespaces, next_page_token) = control.page(Scope::All, request.options).await?;
+        Ok(ListAtespacesResponse { atespaces, next_page_token })
+    }
+    delete_atespace(DeleteAtespaceRequest) -> Atespace {
+        control.delete_atespace(given(request.atespace), given(request.options)).await
+    }
+
+    create_actor_template(CreateActorTemplateRequest) -> ActorTemplate {
+        control.create_template(given(request.actor_template)).await
+    }
+    get_actor_template(GetActorTemplateRequest) -> ActorTemplate {
+        Ok(control.show_template(control.addressed(&given(request.actor_template)).await?))
+    }
+    list_actor_templates(ListActorTemplatesRequest) -> ListActorTemplatesResponse {
+        let (records, next_page_token) = control.page(within(&request.atespace), request.options).await?;
+        let actor_templates = records.into_iter().map(|record| control.show_template(record)).collect();
+        Ok(ListActorTemplatesResponse { actor_templates, next_page_token })
+    }
+    delete_actor_template(DeleteActorTemplateRequest) -> ActorTemplate {
+        control.delete_template(given(request.actor_template), given(request.options)).await
+    }
+
+    create_actor(CreateActorRequest) -> Actor {
+        control.create_actor(given(request.actor)).await
+    }
+    get_actor(GetActorRequest) -> Actor {
+        Ok(control.addressed::<ActorRecord>(&given(request.actor)).await?.actor)
+    }
+    list_actors(ListActorsRequest) -> ListActorsResponse {
+        let (records, next_page_token) = control.page(within(&request.atespace), request.options).await?;
+        let actors = records.into_iter().map(|record: ActorRecord| record.actor).collect();
+        Ok(ListActorsResponse { actors, next_page_token })
+    }
+    update_actor(UpdateActorRequest) -> Actor {
+        control.update_actor(given(request.actor)).await
+    }
+    delete_actor(DeleteActorRequest) -> Actor {
+        Ok(control.delete_actor(&given(request.actor), given(request.options)).await?.actor)
+    }
+    resume_actor(ResumeActorRequest) -> ResumeActorResponse {
+        let (record, resumed) = control.resume(&given(request.actor), IfBusy::Abort).await?;
+        Ok(ResumeActorResponse { actor: Some(record.actor), resumed })
+    }
+    suspend_actor(SuspendActorRequest) -> SuspendActorResponse {
+        // Both modes are met: a snapshot is written straight to its storage.
+        let record = control.suspend(&given(request.actor), IfBusy::Abort).await?;
+        Ok(SuspendActorResponse { actor: Some(record.actor) })
+    }
+    revert_actor(RevertActorRequest) -> RevertActorResponse {
+        Ok(RevertActorResponse { actor: Some(control.revert(&given(request.actor)).await?.actor) })
+    }
+
+    create_worker(CreateWorkerRequest) -> Worker {
+        control.create_worker(given(request.worker)).await
+    }
+    get_worker(GetWorkerRequest) -> Worker {
+        control.show_worker(control.addressed(&given(request.worker)).await?).await
+    }
+    list_workers(ListWorkersRequest) -> ListWorkersResponse {
+        let (records, next_page_token) = control.page(Scope::All, request.options).await?;
+        let workers = try_join_all(records.into_iter().map(|it| control.show_worker(it))).await?;
+        Ok(ListWorkersResponse { workers, next_page_token })
+    }
+    update_worker(UpdateWorkerRequest) -> Worker {
+        control.update_worker(given(request.worker)).await
+    }
+    delete_worker(DeleteWorkerRequest) -> Worker {
+        control.delete_worker(given(request.worker), given(request.options)).await
+    }
+    drain_worker(DrainWorkerRequest) -> DrainWorkerResponse {
+        let worker = control.mark_worker(given(request.worker), WorkerState::Draining).await?;
+        Ok(DrainWorkerResponse { worker: Some(worker) })
+    }
+    mark_worker_available(MarkWorkerAvailableRequest) -> MarkWorkerAvailableResponse {
+        let worker = control.mark_worker(given(request.worker), WorkerState::Active).await?;
+        Ok(MarkWorkerAvailableResponse { worker: Some(worker) })
+    }
+    mark_worker_unavailable(MarkWorkerUnavailableRequest) -> MarkWorkerUnavailableResponse {
+        let worker = control.mark_worker(given(request.worker), WorkerState::Unavailable).await?;
+        Ok(MarkWorkerUnavailableResponse { worker: Some(worker) })
+    }
+    list_worker_actor_assignments(ListWorkerActorAssignmentsRequest) -> ListWorkerActorAssignmentsResponse {
+        let worker = given(request.worker);
+        control.addressed::<Worker>(&worker).await?;
+        let (actors, next_page_token) = control.page(Scope::Worker(&worker.name), request.options).await?;
+        let actor_assignments = actors.into_iter().map(show_assignment).collect();
+        Ok(ListWorkerActorAssignmentsResponse { actor_assignments, next_page_token })
+    }
+}
+
+/// Admission has checked that the required fields are there.
+fn given<T: Default>(field: Option<T>) -> T {
+    field.unwrap_or_default()
+}

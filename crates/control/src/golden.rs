@@ -1,0 +1,198 @@
+//! Golden builds. A build that is cut short by a restart begins again; one that fails is over for good.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures::FutureExt;
+use hibernal_api::ate::{self, Progress, ResourceMetadata, SnapshotOwner};
+use hibernal_api::node::{ActorId, Origin, Stop, Template};
+use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status};
+
+use crate::errors::{self, Result};
+use crate::lifecycle::{self, stored_snapshot, with_last_lines};
+use crate::locks::IfBusy;
+use crate::{Control, actors, templates};
+
+/// For workloads that have no probe to say when they are ready.
+const WARM_UP: Duration = Duration::from_secs(20);
+/// How often a build looks again for a worker with room, and for a workload that has ended.
+const PATIENCE: Duration = Duration::from_millis(250);
+const LONGEST_ERROR: usize = 4096;
+
+pub struct Build {
+    progress: Mutex<Progress>,
+    cancel: CancellationToken,
+    over: CancellationToken,
+}
+
+impl Build {
+    pub fn progress(&self) -> Progress {
+        self.progress.lock().clone()
+    }
+
+    fn enter(&self, phase: &str) {
+        *self.progress.lock() = Progress { phase: phase.into(), ..Default::default() };
+    }
+
+    async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        self.cancel.run_until_cancelled(work).await.ok_or_else(errors::stopping)
+    }
+
+    /// `Reason: detail`, where the reason is the phase that it failed in.
+    fn explain(&self, failure: &Status) -> String {
+        let reason = match self.progress().phase.as_str() {
+            "pulling" => "ImagePullFailed",
+            "snapshotting" => "SnapshotFailed",
+            "verifying" => "RestoreFailed",
+            _ => "StartFailed",
+        };
+        let mut message = format!("{reason}: {}", failure.message());
+        message.truncate(message.floor_char_boundary(LONGEST_ERROR));
+        message
+    }
+}
+
+impl Control {
+    /// Does nothing if the build is under way or over.
+    pub(crate) fn start_build(self: &Arc<Self>, uid: &str) {
+        let (cancel, over) = (self.stopping.child_token(), CancellationToken::new());
+        let build = Arc::new(Build { progress: Mutex::default(), cancel, over });
+        build.enter("pulling");
+        if !Arc::ptr_eq(self.builds.lock().entry(uid.to_owned()).or_insert_with(|| build.clone()), &build) {
+            return;
+        }
+        let (control, uid) = (self.clone(), uid.to_owned());
+        self.operations.spawn(async move {
+            let _over = build.over.drop_guard_ref();
+            if let Err(error) = control.build(&uid, &build).boxed().await {
+                tracing::warn!("the golden build of template {uid} will be tried again: {}", error.message());
+            }
+            control.builds.lock().remove(&uid);
+            control.build_ended.notify_waiters();
+            control.collector.hurry();
+        });
+    }
+
+    pub(crate) async fn stop_build(&self, uid: &str) {
+        let build = self.builds.lock().get(uid).cloned();
+        if let Some(build) = build {
+            build.cancel.cancel();
+            build.over.cancelled().await;
+        }
+    }
+
+    async fn build(self: &Arc<Self>, uid: &str, build: &Build) -> Result<()> {
+        let template = self.template(uid).await?;
+        if template.state() != TemplateState::Building {
+            return Ok(());
+        }
+        let name = templates::golden_name(&template);
+        let _lock = self.locks.take(&lifecycle::key(&name)?, IfBusy::Wait).await?;
+        let uuid = uuid::Uuid::new_v4().to_string();
+        let uri = format!("{}/atespaces/{}/tags/{uuid}", self.location(&template), name.atespace);
+        let template = self.update(&template, |it| it.pending_uri = Some(uri.clone())).await?;
+
+        self.remove_golden_actor(&name).await?;
+        let built = self.make_golden(&template, build, uuid, uri).await;
+        if built.is_err() {
+            self.node.cool(uid).await;
+        }
+        self.remove_golden_actor(&name).await?;
+
+        let finished = self.update(&template, |template| {
+            template.pending_uri = None;
+            match built {
+                Ok((golden, time)) => {
+                    template.golden = Some(golden);
+                    let status = template.golden_status_mut();
+                    (status.golden_tag, status.snapshot_time) = (Some(name), Some(time.into()));
+                }
+                Err(_) if build.cancel.is_cancelled() => {}
+                Err(failure) => template.golden_status_mut().error_message = build.explain(&failure),
+            }
+        });
+        let finished = finished.await?;
+        if finished.golden.is_some() {
+            self.warm_in_background(&finished);
+        }
+        Ok(())
+    }
+
+    /// Also returns when the warm-up ended.
+    async fn make_golden(
+        &self,
+        template: &TemplateRecord,
+        build: &Build,
+        uuid: String,
+        uri: String,
+    ) -> Result<(ate::Snapshot, SystemTime)> {
+        let report = |progress| *build.progress.lock() = progress;
+        for reference in template.template.image_references() {
+            build.unless_cancelled(self.node.pull_image(reference, &report)).await??;
+        }
+        build.enter("starting");
+        let actor = self.start_golden_actor(template, build).await?;
+        let id = lifecycle::id(&actor)?;
+        if template.template.containers.iter().any(|container| container.wakeup_probe.is_none()) {
+            build.enter("warming");
+            for _ in 0..WARM_UP.as_millis() / PATIENCE.as_millis() {
+                build.unless_cancelled(tokio::time::sleep(PATIENCE)).await?;
+                self.check_alive(&id)?;
+            }
+        }
+        let time = SystemTime::now();
+
+        build.enter("snapshotting");
+        let captured = self.node.capture(&id, &uri, templates::fidelity(template)).await;
+        self.check_alive(&id).and(captured)?;
+        self.node.stop(&id, Stop::Discard).await;
+
+        build.enter("verifying");
+        let with_golden = Template { golden: Some(uri.clone()), ..templates::for_node(template) };
+        self.node.verify_golden(&with_golden, &build.cancel).await?;
+        Ok((stored_snapshot(SnapshotOwner::Tag, uuid, uri, &actor, template), time))
+    }
+
+    async fn start_golden_actor(&self, template: &TemplateRecord, build: &Build) -> Result<ActorRecord> {
+        let name = templates::golden_name(template);
+        let metadata = ResourceMetadata {
+            atespace: name.atespace.clone(),
+            name: name.name.clone(),
+            ..Default::default()
+        };
+        let actor = ate::Actor {
+            metadata: Some(metadata),
+            actor_template: Some(template.reference()),
+            ..Default::default()
+        };
+        let mut actor =
+            self.create(ActorRecord { is_golden: true, ..actors::new_actor(actor, template) }).await?;
+        loop {
+            match self.wake(&actor, template, Origin::GoldenBuild, build.cancel.clone()).await {
+                Err(full) if full.code() == Code::ResourceExhausted => {
+                    build.enter(&format!("waiting: {}", full.message()));
+                    build.unless_cancelled(tokio::time::sleep(PATIENCE)).await?;
+                    actor = self.addressed(&name).await?;
+                }
+                woken => return woken,
+            }
+        }
+    }
+
+    fn check_alive(&self, actor: &ActorId) -> Result<()> {
+        match self.node.instance(actor).and_then(|instance| instance.crash) {
+            Some(crash) => Err(Status::internal(with_last_lines(&crash))),
+            None => Ok(()),
+        }
+    }
+
+    async fn remove_golden_actor(&self, name: &ate::ObjectRef) -> Result<()> {
+        match self.find::<ActorRecord>(name).await? {
+            Some(actor) if actor.is_golden => self.remove_actor(&actor).await.map(drop),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! SUSPENDED, RESUMING, RUNNING.
+
+use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef, Worker};
+use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
+use hibernal_store::{ActorRecord, TemplateRecord, TemplateState};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::{id, leave_worker};
+use crate::errors::{self, Result, wrong_state};
+use crate::locks::IfBusy;
+use crate::{Control, actors, templates, workers};
+
+impl Control {
+    /// Also says whether the actor had to be resumed.
+    pub(crate) async fn resume(&self, name: &ObjectRef, if_busy: IfBusy) -> Result<(ActorRecord, bool)> {
+        loop {
+            let build_ended = self.build_ended.notified();
+            let (lock, actor) = self.lock_settled(name, if_busy).await?;
+            match actor.state() {
+                ActorState::Running => return Ok((actor, false)),
+                ActorState::Suspended => {}
+                _ => return Err(wrong_state(&actor, "try again")),
+            }
+            let template = self.template(&actor.template_uid).await?;
+            let origin = match actor.own_snapshot() {
+                Some((it, uri)) if it.actor_template_uid == actor.template_uid => {
+                    Origin::Snapshot(uri.into())
+                }
+                Some((_, uri)) => Origin::VolumesOf(uri.into()),
+                None if template.state() == TemplateState::Building => {
+                    // Without the lock, so that the actor can be deleted meanwhile.
+                    drop(lock);
+                    self.stopping.run_until_cancelled(build_ended).await.ok_or_else(errors::stopping)?;
+                    continue;
+                }
+                None => Origin::Template,
+            };
+            return Ok((self.wake(&actor, &template, origin, self.stopping.clone()).await?, true));
+        }
+    }
+
+    pub(crate) async fn wake(
+        &self,
+        actor: &ActorRecord,
+        template: &TemplateRecord,
+        origin: Origin,
+        cancel: CancellationToken,
+    ) -> Result<ActorRecord> {
+        let worker = self.place(actor, template).await?;
+        let resuming = self.update(actor, |actor| {
+            actors::seed(actor, template);
+            let status = actor.status_mut();
+            status.set_state(ActorState::Resuming);
+            status.worker_assignment = Some(workers::assignment(&worker));
+            status.assigned_node.clone_from(&worker.node_name);
+        });
+        let actor = resuming.await?;
+        let why_cold = (origin == Origin::Template).then(|| why_no_golden(template)).flatten();
+        let request =
+            WakeRequest { actor: id(&actor)?, template: templates::for_node(template), origin, cancel };
+        match self.node.wake(request).await {
+            Ok(mut instance) => {
+                instance.wake.reason = why_cold.unwrap_or(instance.wake.reason);
+                self.record_running(&actor, instance, &worker).await
+            }
+            Err(WakeError::Refused(refusal)) => {
+                self.update(&actor, |actor| leave_worker(actor, ActorState::Suspended)).await?;
+                Err(refusal)
+            }
+            Err(WakeError::Crashed(crash)) => {
+                let failure = Status::internal(with_last_lines(&crash));
+                self.record_crash(&actor, *crash).await?;
+                Err(failure)
+            }
+        }
+    }
+
+    pub(super) async fn record_running(
+        &self,
+        actor: &ActorRecord,
+        instance: Instance,
+        worker: &Worker,
+    ) -> Result<ActorRecord> {
+        let running = self.update(actor, |actor| {
+            actor.resources = Some(instance.resources);
+            let status = actor.status_mut();
+            status.set_state(ActorState::Running);
+            status.last_wake = Some(instance.wake);
+            let assignment = status.worker_assignment.get_or_insert_default();
+            assignment.worker_epoch = worker.status.as_ref().map_or(0, |status| status.registered_epoch);
+            assignment.sandbox_runtime = Some(instance.runtime);
+        });
+        running.await
+    }
+}
+
+fn why_no_golden(template: &TemplateRecord) -> Option<String> {
+    Some(match (template.golden_error(), template.state()) {
+        _ if template.golden.is_some() => return None,
+        (Some(error), _) => format!("its template's golden snapshot failed: {}", error.lines().next()?),
+        (None, TemplateState::Deleted) => "its template was deleted with no golden snapshot".into(),
+        (None, _) => "its template has its golden snapshot disabled".into(),
+    })
+}
+
+/// The text of a status travels in a header, which clients cap at 8 KiB after escaping it.
+pub fn with_last_lines(crash: &ActorCrash) -> String {
+    const ROOM: usize = 1024;
+    let lines = crash.last_log_lines.join("\n");
+    match &lines[lines.ceil_char_boundary(lines.len().saturating_sub(ROOM))..] {
+        "" => crash.message.clone(),
+        lines => format!("{}; its last output was:\n{lines}", crash.message),
+    }
+}

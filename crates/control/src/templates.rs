@@ -1,0 +1,91 @@
+//! Templates. A deleted one is hidden at once, and collected when its last actor has let go of it.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hibernal_api::ate::{ActorTemplate, DeleteOptions, ObjectRef, SnapshotFidelity};
+use hibernal_api::node::Template;
+use hibernal_store::{Record, TemplateRecord, TemplateState};
+use tonic::Status;
+
+use crate::Control;
+use crate::errors::{OnRecord, Result, check_guards};
+
+impl Control {
+    pub(crate) async fn create_template(self: Arc<Self>, template: ActorTemplate) -> Result<ActorTemplate> {
+        let mut record = TemplateRecord { template, ..Default::default() };
+        record.golden_status_mut();
+        let record = self.create(record).await?;
+        match record.state() {
+            TemplateState::Building => self.start_build(&record.metadata().uid),
+            _ => self.warm_in_background(&record),
+        }
+        Ok(self.show_template(record))
+    }
+
+    pub(crate) async fn delete_template(
+        &self,
+        name: ObjectRef,
+        guards: DeleteOptions,
+    ) -> Result<ActorTemplate> {
+        let found: TemplateRecord = self.addressed(&name).await?;
+        check_guards(&found, &guards.uid, guards.version)?;
+        let uid = &found.metadata().uid;
+        self.stop_build(uid).await;
+        let template = self.store.template(uid).await.or_internal()?.unwrap_or_else(|| found.clone());
+        let hide = |it: &mut TemplateRecord| it.metadata_mut().delete_time = Some(SystemTime::now().into());
+        let deleted = self.update(&template, hide).await?;
+        self.build_ended.notify_waiters();
+        self.node.cool(uid).await;
+        self.collect().await;
+        Ok(deleted.template)
+    }
+
+    /// With the progress of its build, which is not stored.
+    pub(crate) fn show_template(&self, mut record: TemplateRecord) -> ActorTemplate {
+        if record.state() == TemplateState::Building {
+            let build = self.builds.lock().get(&record.metadata().uid).cloned();
+            record.golden_status_mut().progress = build.map(|build| build.progress());
+        }
+        record.template
+    }
+
+    pub(crate) async fn template(&self, uid: &str) -> Result<TemplateRecord> {
+        let found = self.store.template(uid).await.or_internal()?;
+        found.ok_or_else(|| Status::failed_precondition(format!("the template with uid {uid} was deleted")))
+    }
+
+    pub(crate) fn warm_in_background(self: &Arc<Self>, template: &TemplateRecord) {
+        let (control, template) = (self.clone(), for_node(template));
+        self.operations.spawn(async move {
+            // A failure will be met again by the first wake, which has somebody to tell.
+            control.stopping.run_until_cancelled(control.node.warm(&template)).await;
+            if control.template(&template.uid).await.is_err() {
+                control.node.cool(&template.uid).await;
+            }
+        });
+    }
+
+    /// The URL under which the template's snapshots go.
+    pub(crate) fn location<'a>(&'a self, template: &'a TemplateRecord) -> &'a str {
+        let own = template.template.snapshot_config.as_ref().map(|config| config.storage_location.as_str());
+        own.filter(|own| !own.is_empty()).unwrap_or(&self.config.storage).trim_end_matches('/')
+    }
+}
+
+pub fn for_node(record: &TemplateRecord) -> Template {
+    Template {
+        uid: record.metadata().uid.clone(),
+        definition: record.template.clone(),
+        golden: record.golden_uri().map(String::from),
+    }
+}
+
+pub fn fidelity(template: &TemplateRecord) -> SnapshotFidelity {
+    template.template.snapshot_config.as_ref().map_or(SnapshotFidelity::Memory, |it| it.preferred_fidelity())
+}
+
+/// The name of its golden actor, and then of its golden tag.
+pub fn golden_name(template: &TemplateRecord) -> ObjectRef {
+    ObjectRef { atespace: template.metadata().atespace.clone(), name: template.metadata().uid.clone() }
+}

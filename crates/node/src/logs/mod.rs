@@ -1,0 +1,81 @@
+//! Each actor's logs, kept from its first wake until its deletion.
+
+mod entry;
+mod file;
+mod recorder;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::{fs, io};
+
+use futures::{TryStreamExt, stream};
+use hibernal_api::hibernal::{LogBatch, LogSource, StreamLogsRequest};
+use hibernal_sandbox::Sandbox;
+use parking_lot::Mutex;
+use tonic::codegen::BoxStream;
+
+use self::file::{Log, Reader};
+pub use self::recorder::Recorder;
+use crate::wake::failed;
+
+const CONTAINERS: (&str, u64) = ("containers", 4 << 20);
+/// Apart, so that a chatty workload cannot push it out.
+const LIFECYCLE: (&str, u64) = ("lifecycle", 64 << 10);
+
+pub struct Logs {
+    dir: PathBuf,
+    /// Those that are being written or read, so that writers can wake followers.
+    open: Mutex<HashMap<PathBuf, Weak<Log>>>,
+}
+
+impl Logs {
+    pub fn new(dir: PathBuf) -> Self {
+        Self { dir, open: Mutex::default() }
+    }
+
+    pub fn record(&self, uid: &str, sandbox: &Sandbox) -> io::Result<Recorder> {
+        hibernal_sandbox::create_private_dir(&self.dir.join(uid))?;
+        Recorder::start(self.log(uid, CONTAINERS), self.log(uid, LIFECYCLE), sandbox)
+    }
+
+    pub fn stream(&self, uid: &str, request: StreamLogsRequest) -> BoxStream<LogBatch> {
+        let kind = if request.source() == LogSource::Lifecycle { LIFECYCLE } else { CONTAINERS };
+        let StreamLogsRequest { follow, container, .. } = request;
+        let batches = stream::try_unfold(Reader::new(self.log(uid, kind)), move |mut reader| async move {
+            io::Result::Ok(reader.next(follow).await?.map(|lines| (lines, reader)))
+        });
+        Box::pin(batches.map_err(failed).map_ok(move |mut lines| {
+            lines.retain(|line| {
+                container.is_empty() || line.container.is_empty() || line.container == container
+            });
+            LogBatch { lines }
+        }))
+    }
+
+    pub fn remove(&self, uid: &str) {
+        for kind in [CONTAINERS, LIFECYCLE] {
+            self.log(uid, kind).close();
+        }
+        match fs::remove_dir_all(self.dir.join(uid)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::warn!("cannot remove the logs of actor {uid}: {error}");
+            }
+            _ => {}
+        }
+    }
+
+    fn log(&self, uid: &str, (name, file_bytes): (&str, u64)) -> Arc<Log> {
+        let path = self.dir.join(uid).join(name).with_extension("log");
+        let mut open = self.open.lock();
+        if let Some(log) = open.get(&path).and_then(Weak::upgrade) {
+            return log;
+        }
+        if open.len() == open.capacity() {
+            open.retain(|_, log| log.strong_count() > 0);
+        }
+        let log = Arc::new(Log::new(path.clone(), file_bytes));
+        open.insert(path, Arc::downgrade(&log));
+        log
+    }
+}

@@ -1,0 +1,85 @@
+//! Copying a sandbox's output into its actor's log.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hibernal_api::ate::ActorCrash;
+use hibernal_sandbox::{OUTPUT_BUFFER, Sandbox};
+use tokio::net::unix::pipe;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+use super::file::{Log, Reader};
+
+const CHUNK_BYTES: usize = 32 << 10;
+/// For each container. A faster writer is slowed down, and loses nothing.
+const BYTES_PER_SECOND: f64 = (32 << 20) as f64;
+const TAIL_BYTES: u64 = 128 << 10;
+const LAST_LINES: usize = 20;
+const LONGEST_LINE: usize = 500;
+
+pub struct Recorder {
+    containers: Arc<Log>,
+    lifecycle: Arc<Log>,
+    finishing: DropGuard,
+    pumps: TaskTracker,
+}
+
+impl Recorder {
+    pub(super) fn start(containers: Arc<Log>, lifecycle: Arc<Log>, sandbox: &Sandbox) -> io::Result<Self> {
+        let (finishing, pumps) = (CancellationToken::new(), TaskTracker::new());
+        for (output, container) in sandbox.outputs()?.into_iter().zip(&sandbox.spec().containers) {
+            pumps.spawn(pump(output, container.name.clone(), containers.clone(), finishing.clone()));
+        }
+        pumps.close();
+        Ok(Self { containers, lifecycle, finishing: finishing.drop_guard(), pumps })
+    }
+
+    /// Adds a line to the lifecycle log.
+    pub fn tell(&self, event: impl Display) {
+        self.lifecycle.append("", format!("{event}\n").as_bytes());
+    }
+
+    /// Logs what the sandbox has written so far, and no more.
+    pub async fn finish(&self) {
+        self.finishing.token().cancel();
+        self.pumps.wait().await;
+    }
+
+    /// Finishes, and gives the crash the workload's last words.
+    pub async fn explain(&self, crash: ActorCrash) -> ActorCrash {
+        self.finish().await;
+        self.tell(format_args!("crashed: {}", crash.message));
+        let tail = Reader::new(self.containers.clone()).tail(TAIL_BYTES).unwrap_or_default().into_iter();
+        let own = tail.filter(|line| crash.container.is_empty() || line.container == crash.container);
+        let text: Vec<u8> = own.flat_map(|line| line.text).collect();
+        let mut last_log_lines: Vec<_> = (String::from_utf8_lossy(&text).lines().rev().take(LAST_LINES))
+            .map(|line| line[..line.floor_char_boundary(LONGEST_LINE)].to_owned())
+            .collect();
+        last_log_lines.reverse();
+        ActorCrash { last_log_lines, ..crash }
+    }
+}
+
+async fn pump(output: pipe::Receiver, container: String, log: Arc<Log>, finishing: CancellationToken) {
+    // The buffer lives for one read, so that an idle actor holds none.
+    let copy = |read: &dyn Fn(&mut [u8]) -> io::Result<usize>| {
+        let mut chunk = [0; CHUNK_BYTES];
+        read(&mut chunk).ok().map(|length| log.append(&container, &chunk[..length]))
+    };
+    let flow = async {
+        while output.readable().await.is_ok() {
+            let written = copy(&|chunk| output.try_read(chunk)).unwrap_or_default();
+            tokio::time::sleep(Duration::from_secs_f64(written as f64 / BYTES_PER_SECOND)).await;
+        }
+    };
+    finishing.run_until_cancelled(flow).await;
+    // Straight from the pipe, since the runtime may not have heard of its last bytes yet.
+    for _ in 0..=OUTPUT_BUFFER / CHUNK_BYTES {
+        if copy(&|chunk| Ok(rustix::io::read(&output, chunk)?)).is_none() {
+            break;
+        }
+    }
+}

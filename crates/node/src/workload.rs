@@ -1,0 +1,137 @@
+//! From a template and its images to what a sandbox and its guests are given.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use hibernal_api::ate::{ActorMetadataField, ActorTemplate, Container};
+use hibernal_api::capabilities;
+use hibernal_api::node::{ActorId, Template};
+use hibernal_image::{Image, RunConfig};
+use hibernal_sandbox::bundle::HOSTNAME;
+use hibernal_sandbox::network::{ACTOR_ADDRESS, GATEWAY_ADDRESS};
+use hibernal_sandbox::{ContainerSpec, Limits, Mount, Runtime, Sandbox, Spec, VolumeSource, Workload};
+
+const DEFAULT_DISK_BYTES: u64 = 10 << 30;
+const DEFAULT_PROCESSES: u64 = 1024;
+/// Programs written before v1 wait until their atespace is anything else.
+const PRE_V1_GOLDEN_ATESPACE: &str = "ate-golden";
+
+/// By the references that a template gives.
+pub type Images = HashMap<String, Arc<Image>>;
+
+pub fn spec(template: &ActorTemplate, images: &Images, runtime: Runtime) -> Spec {
+    let containers = template.containers.iter().map(|container| ContainerSpec {
+        name: container.name.clone(),
+        layers: images[&container.image].layers.clone(),
+        capabilities: capabilities_of(container),
+        mounts: (container.volume_mounts.iter())
+            .map(|mount| Mount { volume: mount.name.clone(), path: mount.mount_path.clone() })
+            .collect(),
+    });
+    let volumes = template.volumes.iter().map(|volume| {
+        let source = match &volume.image {
+            Some(image) => VolumeSource::Layers(images[&image.reference].layers.clone()),
+            None if volume.system_info.is_some() => VolumeSource::Published,
+            None => VolumeSource::Durable,
+        };
+        (volume.name.clone(), source)
+    });
+    let limits = template.resources.and_then(|resources| resources.limits).unwrap_or_default();
+    let or_default = |given: i64, default| if given > 0 { given.unsigned_abs() } else { default };
+    Spec {
+        runtime,
+        containers: containers.collect(),
+        volumes: volumes.collect(),
+        limits: Limits {
+            cpu_millicores: limits.cpu_millicores.unsigned_abs(),
+            memory_bytes: limits.memory_bytes.unsigned_abs(),
+            disk_bytes: or_default(limits.disk_bytes, DEFAULT_DISK_BYTES),
+            processes: or_default(limits.processes.into(), DEFAULT_PROCESSES),
+        },
+    }
+}
+
+pub fn workload(container: &Container, image: &RunConfig) -> Workload {
+    let argv = match (&container.command[..], &container.args[..]) {
+        ([], []) => [&image.entrypoint[..], &image.cmd],
+        ([], args) => [&image.entrypoint[..], args],
+        (command, args) => [command, args],
+    };
+    let env = [("HOSTNAME", HOSTNAME)]
+        .into_iter()
+        .chain(image.env.iter().filter_map(|variable| variable.split_once('=')))
+        .chain(container.env.iter().map(|variable| (variable.name.as_str(), variable.value.as_str())));
+    let files = [
+        ("/etc/hostname", format!("{HOSTNAME}\n")),
+        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n{ACTOR_ADDRESS} {HOSTNAME}\n")),
+        ("/etc/resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n")),
+    ];
+    Workload {
+        argv: argv.concat(),
+        env: env.map(|(name, value)| (name.into(), value.into())).collect(),
+        user: image.user.clone(),
+        working_dir: image.working_dir.clone(),
+        capabilities: capabilities_of(container),
+        files: files.map(|(path, contents)| (path.into(), contents)).into(),
+    }
+}
+
+fn capabilities_of(container: &Container) -> Vec<String> {
+    capabilities::effective(container.security_context.as_ref()).into_iter().map(String::from).collect()
+}
+
+/// What a workload reads in its systemInfo volumes.
+pub struct Identity<'a> {
+    atespace: &'a str,
+    name: &'a str,
+    uid: &'a str,
+}
+
+impl<'a> Identity<'a> {
+    pub fn of(actor: &'a ActorId) -> Self {
+        Self { atespace: actor.key.atespace.as_str(), name: actor.key.name.as_str(), uid: &actor.uid }
+    }
+
+    /// The same in a golden build and in each spare, so that a workload sees no change until it has an actor.
+    pub fn golden(template: &'a Template) -> Self {
+        let atespace = match (&template.definition.pre_v1, &template.definition.metadata) {
+            (None, Some(metadata)) => &metadata.atespace,
+            _ => PRE_V1_GOLDEN_ATESPACE,
+        };
+        Self { atespace, name: &template.uid, uid: &template.uid }
+    }
+
+    pub fn publish(&self, template: &ActorTemplate, sandbox: &Sandbox) -> io::Result<()> {
+        for volume in &template.volumes {
+            let sources = volume.system_info.iter().flat_map(|info| &info.data_sources);
+            for item in sources.flat_map(|source| &source.actor_metadata).flat_map(|metadata| &metadata.items)
+            {
+                let value = match item.field() {
+                    ActorMetadataField::Atespace => self.atespace,
+                    ActorMetadataField::Name => self.name,
+                    ActorMetadataField::Uid | ActorMetadataField::Unspecified => self.uid,
+                };
+                sandbox.publish(&volume.name, &item.path, value)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_chosen_as_under_kubernetes() {
+        let words = |text: &str| text.split_whitespace().map(String::from).collect::<Vec<_>>();
+        let image = RunConfig { entrypoint: words("entry"), cmd: words("cmd"), ..Default::default() };
+        for (command, args, argv) in
+            [("", "", "entry cmd"), ("", "a", "entry a"), ("c", "", "c"), ("c", "a b", "c a b")]
+        {
+            let container = Container { command: words(command), args: words(args), ..Default::default() };
+            assert_eq!(workload(&container, &image).argv, words(argv));
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Kept copies of `runsc` and the guest, by digest. Memory restores only under the pair that saved it,
+//! so an upgrade adds a pair and removes none.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+const GUEST: &[u8] = include_bytes!(env!("HIBERNAL_GUEST"));
+
+/// Newer gVisor releases keep helper programs in this folder beside `runsc`.
+const HELPERS: &str = "gvisor-bin";
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RuntimeId {
+    pub runsc: String,
+    pub guest: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Runtime {
+    pub id: RuntimeId,
+    pub runsc: PathBuf,
+    /// A directory that holds only `guest`.
+    pub guest_dir: PathBuf,
+}
+
+pub struct Runtimes {
+    dir: PathBuf,
+    current: Runtime,
+}
+
+impl Runtimes {
+    /// Keeps `runsc` and this build's guest in `dir`; new sandboxes use that pair.
+    pub fn install(dir: PathBuf, runsc: &Path) -> Result<Self> {
+        let keep_both = || -> io::Result<Runtime> {
+            let runsc = runsc.canonicalize()?;
+            let id = RuntimeId { runsc: digest(File::open(&runsc)?)?, guest: digest(GUEST)? };
+            let runtime = locate(&dir, id);
+            fs::create_dir_all(&dir)?;
+            keep(&runtime.guest_dir, |staged| write_program(GUEST, &staged.join("guest")))?;
+            keep(&dir.join(format!("runsc-{}", runtime.id.runsc)), |staged| {
+                for helper in fs::read_dir(runsc.with_file_name(HELPERS)).into_iter().flatten() {
+                    let helper = helper?;
+                    fs::create_dir_all(staged.join(HELPERS))?;
+                    write_program(
+                        File::open(helper.path())?,
+                        &staged.join(HELPERS).join(helper.file_name()),
+                    )?;
+                }
+                write_program(File::open(&runsc)?, &staged.join("runsc"))
+            })?;
+            Ok(runtime)
+        };
+        let current =
+            keep_both().with_context(|| format!("copying {} to {}", runsc.display(), dir.display()))?;
+        Ok(Self { dir, current })
+    }
+
+    /// The `runsc` that was last added to `dir`.
+    pub fn newest_runsc(dir: &Path) -> Option<PathBuf> {
+        let kept = fs::read_dir(dir).ok()?.flatten().map(|entry| entry.path());
+        let whole = kept.filter(|dir| dir.extension().is_none()).map(|dir| dir.join("runsc"));
+        whole
+            .filter_map(|runsc| Some((runsc.metadata().ok()?.modified().ok()?, runsc)))
+            .max()
+            .map(|(_, it)| it)
+    }
+
+    pub fn current(&self) -> &Runtime {
+        &self.current
+    }
+
+    pub fn find(&self, id: &RuntimeId) -> Option<Runtime> {
+        let runtime = locate(&self.dir, id.clone());
+        (runtime.runsc.exists() && runtime.guest_dir.exists()).then_some(runtime)
+    }
+}
+
+fn locate(dir: &Path, id: RuntimeId) -> Runtime {
+    Runtime {
+        runsc: dir.join(format!("runsc-{}/runsc", id.runsc)),
+        guest_dir: dir.join(format!("guest-{}", id.guest)),
+        id,
+    }
+}
+
+fn digest(program: impl Read) -> io::Result<String> {
+    Ok(blake3::Hasher::new().update_reader(program)?.finalize().to_string())
+}
+
+/// Makes `dir` appear whole or not at all.
+fn keep(dir: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    if dir.exists() {
+        return Ok(());
+    }
+    let staged = dir.with_extension("new");
+    fs::create_dir_all(&staged)?;
+    fs::set_permissions(&staged, Permissions::from_mode(0o755))?;
+    fill(&staged)?;
+    File::open(&staged)?.sync_all()?;
+    fs::rename(staged, dir)
+}
+
+fn write_program(mut program: impl Read, path: &Path) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    io::copy(&mut program, &mut file)?;
+    file.set_permissions(Permissions::from_mode(0o755))?;
+    file.sync_all()
+}

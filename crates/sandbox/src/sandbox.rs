@@ -1,0 +1,436 @@
+//! The life of one sandbox.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures::FutureExt;
+use futures::future::{join_all, select_all};
+use hibernal_guest::{Request, Status, Workload};
+use parking_lot::Mutex;
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe;
+use tokio::task::JoinHandle;
+
+use crate::bundle::{self, container_id};
+use crate::cgroup::Cgroup;
+use crate::guest::Guest;
+use crate::mounts::{self, Mounts};
+use crate::runsc::{self, Runsc};
+use crate::{Disk, Network, Spec, Tree, VolumeSource, blocking, network};
+
+const RECORD: &str = "sandbox.json";
+const NOTE: &str = "note";
+const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Why a sandbox is of no more use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum End {
+    Exited { container: String, code: i32 },
+    NotStarted { container: String, why: String },
+    OutOfMemory,
+    Lost,
+}
+
+/// What adoption needs.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    spec: Spec,
+    device: PathBuf,
+    kernel_pid: i32,
+}
+
+/// The two things that all of a sandbox hangs from.
+#[derive(Clone)]
+pub(crate) struct Place {
+    pub(crate) dir: PathBuf,
+    pub(crate) cgroup: Cgroup,
+}
+
+impl Place {
+    pub(crate) async fn clear(self) {
+        blocking(move || {
+            // First, so that a half-destroyed sandbox is never adopted.
+            self.disown();
+            if let Err(error) = self.cgroup.destroy() {
+                tracing::warn!("{error:#}");
+            }
+            mounts::unpin(&self.dir);
+            match fs::remove_dir_all(&self.dir) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    tracing::warn!("cannot remove {}: {error}", self.dir.display());
+                }
+                _ => {}
+            }
+        })
+        .await;
+    }
+
+    fn disown(&self) {
+        // It fails only if there is no note.
+        let _ = fs::remove_file(self.dir.join(NOTE));
+    }
+
+    fn bundle(&self, index: usize) -> PathBuf {
+        self.dir.join(container_id(index))
+    }
+
+    /// Makes `command` and the processes that it leaves behind part of the sandbox.
+    fn enclose(&self, command: &mut Command, mounts: &Mounts) -> io::Result<()> {
+        let (procs, namespace) = (self.cgroup.procs_file()?, mounts.namespace.try_clone()?);
+        hibernal_kernel::child::start_inside(command, procs, namespace, &self.dir)
+    }
+}
+
+/// Dropping it leaves the sandbox as it is; [`Sandbox::destroy`] ends it.
+pub struct Sandbox {
+    place: Place,
+    spec: Spec,
+    runsc: Runsc,
+    network: Arc<Network>,
+    guests: Vec<Guest>,
+    /// A pidfd of gVisor's kernel, unless that died before adoption.
+    kernel: Option<AsyncFd<OwnedFd>>,
+    /// Taken by `destroy`, because closing these can block.
+    mounts: Mutex<Option<Arc<Mounts>>>,
+    /// A `runsc restore` that is still tidying up after the workload has gone on.
+    restoring: Mutex<Option<JoinHandle<Result<()>>>>,
+}
+
+impl Sandbox {
+    pub(crate) async fn prepare(place: Place, spec: Spec, disk: Arc<Disk>, background: bool) -> Result<Self> {
+        let (place, spec, guests, (mounts, inner, outer)) = blocking(move || -> Result<_> {
+            fs::create_dir(&place.dir)?;
+            create_cgroup(&place.cgroup, &spec, background)?;
+            let mut guests = Vec::new();
+            for index in 0..spec.containers.len() {
+                let config = bundle::config(&place.dir, &spec, index, &place.cgroup.oci_path());
+                fs::create_dir(place.bundle(index))?;
+                fs::write(place.bundle(index).join("config.json"), config.to_string())?;
+                guests.push(Guest::create(&place.bundle(index))?);
+            }
+            let mounts = Mounts::create(&place.dir, &spec, disk)?;
+            Ok((place, spec, guests, mounts))
+        })
+        .await?;
+
+        let runsc = Runsc { binary: spec.runtime.runsc.clone(), dir: place.dir.clone() };
+        let create = async {
+            for (index, guest) in guests.iter().enumerate() {
+                let mut command = runsc.command("create");
+                command.arg("--bundle").arg(place.bundle(index));
+                if index == 0 {
+                    command.arg("--pid-file=/proc/self/cwd/pid");
+                    guest.connect(&mut command)?;
+                }
+                place.enclose(command.arg(container_id(index)), &mounts)?;
+                runsc.run(command).await?;
+            }
+            anyhow::Ok(())
+        };
+        let (network, created) = tokio::join!(network::wire(inner, outer), create);
+        let network = created.and(network.context("wiring the sandbox's network"))?;
+        place.cgroup.limit_memory(Some(spec.limits.memory_with_overhead()))?;
+
+        let kernel_pid = fs::read_to_string(place.dir.join("pid"))?.trim().parse()?;
+        let record = Record { spec, device: mounts.disk.device().to_owned(), kernel_pid };
+        fs::write(place.dir.join(RECORD), serde_json::to_vec(&record)?)?;
+        Self::assemble(place, record, mounts, network, guests)
+    }
+
+    /// Blocks. `None` if the sandbox has no note.
+    pub(crate) fn reopen(place: Place) -> Result<Option<(Self, Vec<u8>)>> {
+        let Ok(note) = fs::read(place.dir.join(NOTE)) else { return Ok(None) };
+        let record: Record = serde_json::from_slice(&fs::read(place.dir.join(RECORD))?)?;
+        let (mounts, network) = Mounts::reopen(&place.dir, record.device.clone())?;
+        let guests = (0..record.spec.containers.len()).map(|index| Guest::open(&place.bundle(index)));
+        let guests = guests.collect::<io::Result<_>>()?;
+        Ok(Some((Self::assemble(place, record, mounts, network, guests)?, note)))
+    }
+
+    fn assemble(
+        place: Place,
+        record: Record,
+        mounts: Mounts,
+        network: Network,
+        guests: Vec<Guest>,
+    ) -> Result<Self> {
+        let pid = Pid::from_raw(record.kernel_pid).context("runsc gave no process id")?;
+        // Checked after opening, so that the pid cannot have passed to a stranger.
+        let kernel = hibernal_kernel::process::watch(pid)?.filter(|_| place.cgroup.holds(record.kernel_pid));
+        Ok(Self {
+            runsc: Runsc { binary: record.spec.runtime.runsc.clone(), dir: place.dir.clone() },
+            place,
+            spec: record.spec,
+            network: Arc::new(network),
+            guests,
+            kernel,
+            mounts: Mutex::new(Some(Arc::new(mounts))),
+            restoring: Mutex::default(),
+        })
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    pub fn network(&self) -> &Arc<Network> {
+        &self.network
+    }
+
+    pub fn disk(&self) -> Result<Arc<Disk>> {
+        Ok(self.mounts()?.disk.clone())
+    }
+
+    /// A tree as the workload will see it, for filling a prepared sandbox.
+    pub fn merged(&self, tree: Tree<'_>) -> Result<OwnedFd> {
+        let mounts = self.mounts()?;
+        Ok(match tree {
+            Tree::Rootfs(name) => mounts.roots.get(name).context("no such container")?.try_clone()?,
+            Tree::Volume(_) => mounts.disk.tree(tree)?,
+        })
+    }
+
+    /// Replaces a file in a [`VolumeSource::Published`] volume at a stroke. `path` must be a plain relative one.
+    pub fn publish(&self, volume: &str, path: &str, contents: &str) -> io::Result<()> {
+        let volume = mounts::volume_path(&self.place.dir, volume, &VolumeSource::Published);
+        let (file, staged) = (volume.join(path), self.place.dir.join("staged"));
+        for parent in file.ancestors().skip(1).take_while(|parent| *parent != volume) {
+            fs::create_dir_all(parent)?;
+            fs::set_permissions(parent, Permissions::from_mode(0o755))?;
+        }
+        fs::write(&staged, contents)?;
+        fs::set_permissions(&staged, Permissions::from_mode(0o444))?;
+        fs::rename(staged, file)
+    }
+
+    /// Marks the sandbox as worth adopting, with whatever its next owner must know.
+    pub fn note(&self, note: &[u8]) -> io::Result<()> {
+        let staged = self.place.dir.join("staged");
+        fs::write(&staged, note)?;
+        fs::rename(staged, self.place.dir.join(NOTE))
+    }
+
+    /// Takes the note back, so that the sandbox is never adopted.
+    pub fn disown(&self) {
+        self.place.disown();
+    }
+
+    /// What each container prints, in the order of the spec.
+    pub fn outputs(&self) -> io::Result<Vec<pipe::Receiver>> {
+        self.guests.iter().map(Guest::output).collect()
+    }
+
+    /// Drops what a frozen sandbox has printed so far.
+    pub fn discard_output(&self) -> io::Result<()> {
+        // One read empties a pipe. It fails if there was nothing in it.
+        let mut buffer = vec![0; crate::OUTPUT_BUFFER];
+        self.outputs()?.iter().for_each(|output| _ = rustix::io::read(output, &mut buffer[..]));
+        Ok(())
+    }
+
+    /// Boots each container's workload. [`Sandbox::ended`] tells of one that could not start.
+    pub async fn start(&self, workloads: Vec<Workload>) -> Result<()> {
+        for command in self.launch_commands("start", &[])? {
+            self.runsc.run(command).await?;
+        }
+        let started = async {
+            for (guest, workload) in self.guests.iter().zip(workloads) {
+                guest.send(&Request::Start(workload)).await?;
+                guest.until(|status| *status != Status::Idle).await;
+            }
+            anyhow::Ok(())
+        };
+        self.while_alive(started).await
+    }
+
+    /// Returns as soon as the workload goes on, which if `lazily` is while its pages still load.
+    pub async fn restore(&self, image: &Path, lazily: bool) -> Result<()> {
+        // A guest can only answer once it has been restored, which is before `runsc` exits.
+        self.ask_guests().await?;
+        let background = format!("--background={lazily}");
+        let arguments =
+            ["--detach".as_ref(), background.as_ref(), "--image-path".as_ref(), image.as_os_str()];
+        let (commands, runsc) = (self.launch_commands("restore", &arguments)?, self.runsc.clone());
+        let mut restoring = tokio::spawn(async move {
+            for command in commands {
+                runsc.run(command).await?;
+            }
+            Ok(())
+        });
+        let answered = || join_all(self.guests.iter().map(|guest| guest.until(|_| true)));
+        tokio::select! {
+            restored = &mut restoring => {
+                restored??;
+                self.while_alive(answered().map(|_| Ok(()))).await
+            }
+            _ = answered() => {
+                *self.restoring.lock() = Some(restoring);
+                Ok(())
+            }
+        }
+    }
+
+    /// Has the guests tell their status again, for an owner that may have missed it.
+    pub async fn ask_guests(&self) -> Result<()> {
+        for guest in &self.guests {
+            tokio::time::timeout(GUEST_TIMEOUT, guest.send(&Request::Report)).await??;
+        }
+        Ok(())
+    }
+
+    /// Gives a background sandbox its fair share of the CPU, and thaws it.
+    pub fn claim(&self) -> Result<()> {
+        self.place.cgroup.set_background(false)?;
+        self.place.cgroup.set_frozen(false)
+    }
+
+    /// Until this, a sandbox may use two cores, so that a small limit does not slow gVisor's own start.
+    pub fn limit_cpu(&self) -> Result<()> {
+        self.place.cgroup.limit_cpu(self.spec.limits.cpu_millicores)
+    }
+
+    pub async fn freeze(&self) -> Result<()> {
+        self.restored().await?;
+        self.place.cgroup.set_frozen(true)
+    }
+
+    /// Stops the workload, so that its memory and files can be captured at one instant.
+    pub async fn pause(&self) -> Result<()> {
+        self.restored().await?;
+        // A server that was killed during a suspend may have paused it already.
+        unless_already("paused", self.on_root("pause", &[]).await)
+    }
+
+    /// Saves a paused sandbox's memory in the directory `image`. It stays paused.
+    pub async fn checkpoint(&self, image: &Path) -> Result<()> {
+        // The image's page cache is charged to the sandbox, and must not push it over its limit.
+        self.place.cgroup.limit_memory(None)?;
+        self.place.cgroup.limit_cpu(boot_millicores(&self.spec))?;
+        self.on_root("checkpoint", &["--leave-running".as_ref(), "--image-path".as_ref(), image.as_os_str()])
+            .await?;
+        runsc::check_checkpoint(image)
+    }
+
+    /// Undoes `pause` and `checkpoint`, however far they got.
+    pub async fn unpause(&self) -> Result<()> {
+        let (cgroup, memory) = (self.place.cgroup.clone(), self.spec.limits.memory_with_overhead());
+        let limited = blocking(move || cgroup.limit_memory(Some(memory))).await.and(self.limit_cpu());
+        unless_already("running", self.on_root("resume", &[]).await).and(limited)
+    }
+
+    /// Waits until a workload or the sandbox itself ends.
+    pub async fn ended(&self) -> End {
+        let workloads = self.guests.iter().zip(&self.spec.containers).map(|(guest, container)| {
+            Box::pin(guest.until(Status::is_over).map(|status| match status {
+                Some(Status::Exited { code }) => End::Exited { container: container.name.clone(), code },
+                Some(Status::NotStarted { why }) => {
+                    End::NotStarted { container: container.name.clone(), why }
+                }
+                _ => End::Lost,
+            }))
+        });
+        let end = tokio::select! {
+            biased;
+            (end, ..) = select_all(workloads) => end,
+            () = self.kernel_died() => End::Lost,
+        };
+        if self.ran_out_of_memory() { End::OutOfMemory } else { end }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.guests.iter().any(Guest::has_ended) || self.kernel_died().now_or_never().is_some()
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        self.place.cgroup.ran_out_of_memory()
+    }
+
+    /// Returns once every process is gone. It never fails, and may be repeated.
+    pub async fn destroy(&self) {
+        if let Some(restoring) = self.restoring.lock().take() {
+            restoring.abort();
+        }
+        self.place.clone().clear().await;
+        let mounts = self.mounts.lock().take();
+        blocking(move || drop(mounts)).await;
+    }
+
+    fn mounts(&self) -> Result<Arc<Mounts>> {
+        self.mounts.lock().clone().context("the sandbox is gone")
+    }
+
+    fn launch_commands(&self, verb: &str, arguments: &[&std::ffi::OsStr]) -> Result<Vec<Command>> {
+        let mut commands = Vec::new();
+        for (index, guest) in self.guests.iter().enumerate() {
+            let mut command = self.runsc.command(verb);
+            command.args(arguments).arg(container_id(index));
+            // Later containers get their streams and file servers only now.
+            if index > 0 {
+                guest.connect(&mut command)?;
+                self.place.enclose(&mut command, &*self.mounts()?)?;
+            }
+            commands.push(command);
+        }
+        Ok(commands)
+    }
+
+    async fn on_root(&self, verb: &str, arguments: &[&std::ffi::OsStr]) -> Result<()> {
+        let mut command = self.runsc.command(verb);
+        command.args(arguments).arg(container_id(0));
+        self.runsc.run(command).await
+    }
+
+    async fn restored(&self) -> Result<()> {
+        let restoring = self.restoring.lock().take();
+        match restoring {
+            Some(restoring) => restoring.await?,
+            None => Ok(()),
+        }
+    }
+
+    async fn kernel_died(&self) {
+        if let Some(kernel) = &self.kernel {
+            let _ = kernel.readable().await;
+        }
+    }
+
+    async fn while_alive(&self, talk: impl Future<Output = Result<()>>) -> Result<()> {
+        tokio::select! {
+            talked = tokio::time::timeout(GUEST_TIMEOUT, talk) => talked.map_err(|_| anyhow!("the guest did not answer"))?,
+            () = self.kernel_died() => bail!("the sandbox died"),
+        }
+    }
+}
+
+fn unless_already(state: &str, changed: Result<()>) -> Result<()> {
+    match changed {
+        Err(error) if error.to_string().ends_with(&format!("in state {state}")) => Ok(()),
+        other => other,
+    }
+}
+
+fn boot_millicores(spec: &Spec) -> u64 {
+    spec.limits.cpu_millicores.max(2000)
+}
+
+fn create_cgroup(cgroup: &Cgroup, spec: &Spec, background: bool) -> Result<()> {
+    cgroup.create()?;
+    cgroup.forbid_swap()?;
+    // What `runsc create` finds here is the memory that the workload is told it has.
+    cgroup.limit_memory(Some(spec.limits.memory_bytes.max(crate::MEMORY_OVERHEAD)))?;
+    cgroup.limit_cpu(boot_millicores(spec))?;
+    cgroup.set_background(background)?;
+    // gVisor enforces the process limit for each user. This backs it up: every process inside takes a
+    // host thread for each core, and a few more.
+    let cores = boot_millicores(spec).div_ceil(1000);
+    cgroup.limit_threads((spec.limits.processes * (cores + 3) + 512).min(1 << 22))
+}

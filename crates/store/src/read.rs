@@ -1,0 +1,100 @@
+//! Queries. Only table and column names from this crate are ever formatted into their text.
+
+use futures::TryStreamExt;
+use hibernal_api::ate::{ActorState, ObjectRef};
+use sqlx::AssertSqlSafe;
+
+use crate::database::unseal;
+use crate::{ActorRecord, Error, Record, Store, TemplateRecord, TemplateState};
+
+/// Keeps a page under the 4 MiB that gRPC clients accept by default.
+const PAGE_BYTES: usize = 3 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Scope<'a> {
+    All,
+    Atespace(&'a str),
+    /// For actors: those on this worker.
+    Worker(&'a str),
+}
+
+#[derive(Debug)]
+pub struct Page<R> {
+    pub records: Vec<R>,
+    pub has_more: bool,
+}
+
+impl Store {
+    pub async fn get<R: Record>(&self, name: &ObjectRef) -> Result<Option<R>, Error> {
+        Ok(self.select("atespace = $1 AND name = $2", &[&name.atespace, &name.name]).await?.pop())
+    }
+
+    /// It finds a deleted template too.
+    pub async fn template(&self, uid: &str) -> Result<Option<TemplateRecord>, Error> {
+        Ok(self.select("uid = $1", &[uid]).await?.pop())
+    }
+
+    /// In order of atespace and name, from just after `after`.
+    pub async fn list<R: Record>(
+        &self,
+        scope: Scope<'_>,
+        after: &ObjectRef,
+        most: usize,
+    ) -> Result<Page<R>, Error> {
+        const LATER: &str = "(atespace, name) > ($1, $2)";
+        let (filter, first, value) = match scope {
+            Scope::All => (LATER.to_owned(), after.atespace.as_str(), None),
+            Scope::Atespace(atespace) => ("atespace = $1 AND name > $2".to_owned(), atespace, None),
+            Scope::Worker(worker) => {
+                (format!("{LATER} AND worker = $4"), after.atespace.as_str(), Some(worker))
+            }
+        };
+        let text = format!("SELECT body FROM {} WHERE {filter} ORDER BY atespace, name LIMIT $3", R::TABLE);
+        let mut query = sqlx::query_scalar::<_, Vec<u8>>(AssertSqlSafe(text));
+        query = query.bind(first).bind(&after.name).bind(most as i64 + 1);
+        if let Some(value) = value {
+            query = query.bind(value);
+        }
+        let mut bodies = query.fetch(&self.readers);
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        while let Some(body) = bodies.try_next().await? {
+            bytes += body.len();
+            if records.len() == most || (bytes > PAGE_BYTES && !records.is_empty()) {
+                return Ok(Page { records, has_more: true });
+            }
+            records.push(unseal(&body)?);
+        }
+        Ok(Page { records, has_more: false })
+    }
+
+    pub async fn actors_in(&self, state: ActorState) -> Result<Vec<ActorRecord>, Error> {
+        self.select("state = $1", &[state.as_str_name()]).await
+    }
+
+    pub async fn actors_on(&self, worker: &str) -> Result<Vec<ActorRecord>, Error> {
+        self.select("worker = $1", &[worker]).await
+    }
+
+    pub async fn templates_in(&self, state: TemplateState) -> Result<Vec<TemplateRecord>, Error> {
+        self.select("state = $1", &[state.name()]).await
+    }
+
+    /// Deleted templates that no actor or snapshot needs any more.
+    pub async fn unused_templates(&self) -> Result<Vec<TemplateRecord>, Error> {
+        let unused = "state = $1 \
+            AND NOT EXISTS (SELECT 1 FROM actors WHERE template_uid = templates.uid) \
+            AND NOT EXISTS (SELECT 1 FROM actors WHERE snapshot_template_uid = templates.uid)";
+        self.select(unused, &[TemplateState::Deleted.name()]).await
+    }
+
+    pub async fn garbage(&self) -> Result<Vec<String>, Error> {
+        Ok(sqlx::query_scalar("SELECT uri FROM garbage").fetch_all(&self.readers).await?)
+    }
+
+    async fn select<R: Record>(&self, filter: &'static str, values: &[&str]) -> Result<Vec<R>, Error> {
+        let text = format!("SELECT body FROM {} WHERE {filter}", R::TABLE);
+        let query = sqlx::query_scalar::<_, Vec<u8>>(AssertSqlSafe(text));
+        let query = values.iter().fold(query, |query, value| query.bind(*value));
+        query.fetch_all(&self.readers).await?.iter().map(|body| unseal(body)).collect()
+    }
+}
