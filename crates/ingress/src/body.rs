@@ -10,12 +10,13 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use crate::connection::Busy;
+use crate::link::Failure;
 use crate::pool::Lease;
 
 /// How long the rest of an unwanted upload is read and thrown away.
 const LINGER: Duration = Duration::from_secs(5);
 
-type NextFrame = Poll<Option<hyper::Result<Frame<Bytes>>>>;
+type NextFrame<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 /// A request's body.
 #[derive(Default)]
@@ -34,7 +35,7 @@ impl Body for Upload {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame<hyper::Error> {
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(rest).poll_frame(cx));
         if frame.is_none() {
@@ -66,7 +67,7 @@ impl Drop for Upload {
 /// A response's body.
 pub enum Reply {
     Own(Full<Bytes>),
-    Actor { body: Incoming, _lease: Lease, _busy: Busy },
+    Actor { lease: Lease, _busy: Busy },
 }
 
 impl Reply {
@@ -77,26 +78,28 @@ impl Reply {
 
 impl Body for Reply {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = Failure;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame<Failure> {
         match self.get_mut() {
             Self::Own(body) => Pin::new(body).poll_frame(cx).map_err(|never| match never {}),
-            Self::Actor { body, .. } => Pin::new(body).poll_frame(cx),
+            Self::Actor { lease, .. } => {
+                lease.link_mut().map_or(Poll::Ready(None), |link| link.body_mut().poll_frame(cx))
+            }
         }
     }
 
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Own(body) => body.is_end_stream(),
-            Self::Actor { body, .. } => body.is_end_stream(),
+            Self::Actor { lease, .. } => lease.link().is_none_or(|link| link.body().is_end_stream()),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Own(body) => body.size_hint(),
-            Self::Actor { body, .. } => body.size_hint(),
+            Self::Actor { lease, .. } => lease.link().map(|link| link.body().size_hint()).unwrap_or_default(),
         }
     }
 }

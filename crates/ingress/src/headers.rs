@@ -49,31 +49,28 @@ pub fn wants_upgrade(request: &request::Parts) -> bool {
         && !lists(&request.headers, UPGRADE, "h2c")
 }
 
-pub struct Forwarding {
-    pub protocol: Protocol,
-    pub upgrade: bool,
-    /// There is a body, of a length not known yet.
-    pub chunked: bool,
-}
-
-pub fn rewrite_request(request: &mut request::Parts, forwarding: &Forwarding) -> Result<(), Refusal> {
+pub fn rewrite_request(
+    request: &mut request::Parts,
+    protocol: Protocol,
+    upgrade: bool,
+) -> Result<(), Refusal> {
     let headers = &mut request.headers;
     let wants_trailers = lists(headers, TE, "trailers");
-    strip(headers, forwarding.upgrade).map_err(|UnknownCoding| {
+    strip(headers, upgrade).map_err(|UnknownCoding| {
         Refusal::new(StatusCode::NOT_IMPLEMENTED, "the only transfer coding served is chunked")
     })?;
     if wants_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
     request.extensions.clear();
-    let addressed = match forwarding.protocol {
-        Protocol::Http1 => address_http1(request, forwarding.chunked),
+    let addressed = match protocol {
+        Protocol::Http1 => address_http1(request),
         Protocol::Http2 => address_http2(request),
     };
     addressed.map_err(|error| Refusal::new(StatusCode::BAD_REQUEST, format!("bad host or path: {error}")))
 }
 
-fn address_http1(request: &mut request::Parts, chunked: bool) -> http::Result<()> {
+fn address_http1(request: &mut request::Parts) -> http::Result<()> {
     let headers = &mut request.headers;
     if let Some(authority) = request.uri.authority() {
         headers.insert(HOST, HeaderValue::from_str(authority.as_str())?);
@@ -86,11 +83,6 @@ fn address_http1(request: &mut request::Parts, chunked: bool) -> http::Result<()
         let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
         headers.insert(COOKIE, HeaderValue::from_bytes(&cookies.join(&b"; "[..]))?);
     }
-    // Left to itself, hyper would drop such a body from a GET.
-    if chunked {
-        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-    }
-    request.version = Version::HTTP_11;
     Ok(())
 }
 
@@ -111,8 +103,6 @@ fn path(uri: &Uri) -> PathAndQuery {
 }
 
 pub fn rewrite_response(response: &mut response::Parts) -> Result<(), Refusal> {
-    // An app that speaks HTTP/1.0 must not cost the client its kept-alive connection.
-    response.version = Version::HTTP_11;
     strip(&mut response.headers, response.status == StatusCode::SWITCHING_PROTOCOLS).map_err(
         |UnknownCoding| {
             Refusal::new(
@@ -153,11 +143,11 @@ fn strip(headers: &mut HeaderMap, upgrade: bool) -> Result<(), UnknownCoding> {
 }
 
 /// The items of a header that is a comma-separated list.
-fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+pub fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let values = headers.get_all(name).into_iter();
     values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }
 
-fn lists(headers: &HeaderMap, name: HeaderName, wanted: &str) -> bool {
+pub fn lists(headers: &HeaderMap, name: HeaderName, wanted: &str) -> bool {
     items(headers, name).any(|item| item.eq_ignore_ascii_case(wanted.as_bytes()))
 }

@@ -9,6 +9,7 @@ mod body;
 mod connection;
 mod gateway;
 mod headers;
+mod http1;
 mod link;
 mod parking;
 mod pool;

@@ -1,21 +1,27 @@
 //! One connection to an actor.
 //!
 //! It carries one request at a time, on HTTP/2 too, so a stalled client holds up no other client's
-//! stream. Every task that drives it ends when the entrance is cut.
+//! stream. Its socket is closed as soon as the entrance is cut.
 
-use std::io;
+use std::future::pending;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::{io, mem};
 
+use bytes::Bytes;
 use hibernal_api::entrance::Entrance;
-use http::{Request, Response};
-use hyper::body::Incoming;
-use hyper::client::conn::{TrySendError, http1, http2};
+use http::{Request, request, response};
+use http_body_util::BodyExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::body::Body;
+use hyper::client::conn::http2;
 use hyper_util::rt::TokioIo;
-use tokio::task::{JoinHandle, spawn_local};
+use tokio::task::spawn_local;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::body::Upload;
 use crate::socket::Socket;
-use crate::{BUFFER_SIZE, MAX_HEAD_SIZE, STREAM_WINDOW};
+use crate::{BUFFER_SIZE, MAX_HEAD_SIZE, STREAM_WINDOW, http1};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protocol {
@@ -30,83 +36,144 @@ pub struct Service {
     pub protocol: Protocol,
 }
 
-pub struct Link {
-    pub service: Service,
-    sender: Sender,
-    driver: JoinHandle<()>,
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// The caller still has the body.
+    #[error("it closed the connection")]
+    Unsent,
+    #[error("{0}")]
+    BadReply(String),
+    #[error("the request's body is malformed or incomplete")]
+    BadUpload,
+    #[error(transparent)]
+    Lost(#[from] io::Error),
+    /// The cause of a stream's reset is found here, and passed on to the client.
+    #[error("{0}")]
+    Http2(#[source] hyper::Error),
 }
 
-enum Sender {
-    Http1(http1::SendRequest<Upload>),
-    Http2(http2::SendRequest<Upload>),
+impl Failure {
+    pub fn bad_reply(reason: impl ToString) -> Self {
+        Self::BadReply(reason.to_string())
+    }
 }
 
-pub type SendError = Box<TrySendError<Request<Upload>>>;
+impl From<hyper::Error> for Failure {
+    fn from(error: hyper::Error) -> Self {
+        if error.is_parse() {
+            Self::bad_reply(error)
+        } else if error.is_user() {
+            Self::BadUpload
+        } else {
+            Self::Http2(error)
+        }
+    }
+}
+
+pub enum Link {
+    Http1(Box<http1::Client>),
+    Http2 { sender: http2::SendRequest<Upload>, body: UnsyncBoxBody<Bytes, Failure>, _driver: Task },
+}
 
 impl Link {
     pub async fn dial(entrance: &Arc<Entrance>, service: Service) -> io::Result<Self> {
-        let stream = TokioIo::new(Socket(entrance.connect(service.port).await?));
+        let socket = Socket(entrance.connect(service.port).await?);
         let tasks = UntilCut(entrance.clone());
-        let (sender, driver) = match service.protocol {
-            Protocol::Http1 => {
-                let mut client = http1::Builder::new();
-                client.max_buf_size(BUFFER_SIZE).max_header_size(MAX_HEAD_SIZE as usize);
-                let (sender, connection) = client.handshake(stream).await.map_err(io::Error::other)?;
-                (Sender::Http1(sender), tasks.spawn(connection.with_upgrades()))
-            }
-            Protocol::Http2 => {
-                let mut client = http2::Builder::new(tasks.clone());
-                client
-                    .max_header_list_size(MAX_HEAD_SIZE)
-                    .max_send_buf_size(BUFFER_SIZE)
-                    .initial_stream_window_size(STREAM_WINDOW)
-                    .initial_connection_window_size(STREAM_WINDOW);
-                let (sender, connection) = client.handshake(stream).await.map_err(io::Error::other)?;
-                (Sender::Http2(sender), tasks.spawn(connection))
-            }
-        };
-        Ok(Self { service, sender, driver })
+        if service.protocol == Protocol::Http1 {
+            return Ok(Self::Http1(Box::new(http1::Client::new(socket, tasks))));
+        }
+        let mut client = http2::Builder::new(tasks.clone());
+        client
+            .max_header_list_size(MAX_HEAD_SIZE)
+            .max_send_buf_size(BUFFER_SIZE)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(STREAM_WINDOW);
+        let (sender, connection) = client.handshake(TokioIo::new(socket)).await.map_err(io::Error::other)?;
+        Ok(Self::Http2 { sender, body: UnsyncBoxBody::default(), _driver: tasks.spawn(connection) })
     }
 
-    /// Whether it is open and has finished its last exchange.
+    /// Whether an idle link is still open.
     pub fn is_ready(&self) -> bool {
-        match &self.sender {
-            Sender::Http1(sender) => sender.is_ready(),
-            Sender::Http2(sender) => sender.is_ready(),
+        match self {
+            Self::Http1(client) => client.is_ready(),
+            Self::Http2 { sender, .. } => sender.is_ready(),
         }
     }
 
-    /// The error gives the request back if none of it was sent.
-    pub async fn send(&mut self, request: Request<Upload>) -> Result<Response<Incoming>, SendError> {
-        match &mut self.sender {
-            Sender::Http1(sender) => sender.try_send_request(request).await,
-            Sender::Http2(sender) => sender.try_send_request(request).await,
+    /// Takes `upload`, and returns the reply's head. [`Self::body`] gives the rest.
+    pub async fn send(
+        &mut self,
+        head: &request::Parts,
+        upload: &mut Upload,
+    ) -> Result<response::Parts, Failure> {
+        match self {
+            Self::Http1(client) => client.send(head, mem::take(upload)).await,
+            Self::Http2 { sender, body, .. } => {
+                let request = Request::from_parts(head.clone(), mem::take(upload));
+                // Boxed to keep small the future that every request copies.
+                let reply = Box::pin(sender.try_send_request(request)).await.map_err(|mut error| {
+                    let Some(unsent) = error.take_message() else { return error.into_error().into() };
+                    *upload = unsent.into_body();
+                    Failure::Unsent
+                });
+                let (head, incoming) = reply?.into_parts();
+                *body = incoming.map_err(Failure::from).boxed_unsync();
+                Ok(head)
+            }
         }
-        .map_err(Box::new)
+    }
+
+    pub fn body(&self) -> &dyn Body<Data = Bytes, Error = Failure> {
+        match self {
+            Self::Http1(client) => &**client,
+            Self::Http2 { body, .. } => body,
+        }
+    }
+
+    pub fn body_mut(&mut self) -> Pin<&mut (dyn Body<Data = Bytes, Error = Failure> + Unpin)> {
+        Pin::new(match self {
+            Self::Http1(client) => &mut **client,
+            Self::Http2 { body, .. } => body,
+        })
+    }
+
+    /// Ends the exchange, and says whether another may follow.
+    pub fn finish(&mut self) -> bool {
+        match self {
+            Self::Http1(client) => client.finish(),
+            Self::Http2 { sender, body, .. } => {
+                drop(mem::take(body));
+                sender.is_ready()
+            }
+        }
     }
 }
 
-/// A polite close would wait for ever on an actor that has stopped reading.
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.driver.abort();
-    }
-}
+/// Ends with its link: a polite close would wait for ever on an actor that has stopped reading.
+pub type Task = AbortOnDropHandle<()>;
 
 #[derive(Clone)]
-struct UntilCut(Arc<Entrance>);
+pub struct UntilCut(Arc<Entrance>);
 
 impl UntilCut {
-    fn spawn(&self, task: impl Future + 'static) -> JoinHandle<()> {
+    pub fn spawn(&self, work: impl Future + 'static) -> Task {
         let entrance = self.0.clone();
-        spawn_local(async move {
-            entrance.unless_cut(task).await;
-        })
+        Task::new(spawn_local(async move {
+            entrance.unless_cut(work).await;
+        }))
+    }
+
+    pub fn on_cut(&self, act: impl FnOnce() + 'static) -> Task {
+        let entrance = self.0.clone();
+        Task::new(spawn_local(async move {
+            entrance.unless_cut(pending::<()>()).await;
+            act();
+        }))
     }
 }
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for UntilCut {
-    fn execute(&self, task: F) {
-        self.spawn(task);
+    fn execute(&self, work: F) {
+        self.spawn(work).detach();
     }
 }

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use hibernal_api::entrance::{Entrance, Pass};
 use hibernal_api::names::ActorKey;
-use http::{Request, Response, StatusCode};
-use hyper::body::{Body, Incoming};
+use http::{StatusCode, request, response};
+use hyper::body::Body;
 use tokio::time::timeout;
 
 use crate::body::Upload;
-use crate::link::{Link, SendError, Service};
+use crate::link::{Failure, Link, Service};
 use crate::refusal::Refusal;
 
 /// An idle link is closed at its second sweep: before the 5 s after which Node.js and uvicorn close
@@ -70,6 +70,7 @@ pub struct Pool {
 }
 
 struct Idle {
+    service: Service,
     link: Link,
     swept: bool,
 }
@@ -87,15 +88,21 @@ impl Pool {
 
     fn take_idle(&self, service: Service) -> Option<Link> {
         let mut idle = self.idle.borrow_mut();
-        let index = idle.iter().rposition(|idle| idle.link.service == service && idle.link.is_ready())?;
-        Some(idle.remove(index).link)
+        // Checking a link may take a byte off it, so one that fails is dropped.
+        while let Some(index) = idle.iter().rposition(|idle| idle.service == service) {
+            let link = idle.remove(index).link;
+            if link.is_ready() {
+                return Some(link);
+            }
+        }
+        None
     }
 }
 
 /// One request's pass and link. The link goes back to the pool if its exchange was completed.
 pub struct Lease {
     pool: Rc<Pool>,
-    link: Option<Link>,
+    link: Option<(Service, Link)>,
     _pass: Pass,
 }
 
@@ -108,48 +115,51 @@ impl Lease {
     pub async fn send(
         &mut self,
         service: Service,
-        mut request: Request<Upload>,
-    ) -> Result<Response<Incoming>, Refusal> {
+        head: &request::Parts,
+        mut body: Upload,
+    ) -> Result<response::Parts, Refusal> {
         if let Some(link) = self.pool.take_idle(service) {
-            let spare = repeatable_copy(&request);
-            let mut failure = match self.link.insert(link).send(request).await {
-                Ok(response) => return Ok(response),
-                Err(failure) => failure,
-            };
-            let spare = spare.filter(|_| !failure.error().is_parse());
-            request = failure.take_message().or(spare).ok_or_else(|| self.refusal(service, &failure))?;
+            // Bodies are not kept.
+            let repeatable = head.method.is_idempotent() && body.is_end_stream();
+            match self.link.insert((service, link)).1.send(head, &mut body).await {
+                Ok(reply) => return Ok(reply),
+                Err(Failure::Unsent) => {}
+                Err(Failure::Lost(_) | Failure::Http2(_)) if repeatable => {}
+                Err(failure) => return Err(self.refusal(service, &failure)),
+            }
         }
         // Boxed to keep small the future that every request copies.
-        Box::pin(self.send_on_new_link(service, request)).await
-    }
-
-    async fn send_on_new_link(
-        &mut self,
-        service: Service,
-        request: Request<Upload>,
-    ) -> Result<Response<Incoming>, Refusal> {
-        let link = Link::dial(&self.pool.entrance, service).await.map_err(|error| {
+        let link = Box::pin(Link::dial(&self.pool.entrance, service)).await.map_err(|error| {
             let (actor, port) = (&self.pool.actor, service.port);
             Refusal::unavailable(format!(
                 "cannot connect to port {port} of actor {actor}: {error}; its app must listen on 0.0.0.0:{port}"
             ))
         })?;
-        self.link.insert(link).send(request).await.map_err(|failure| self.refusal(service, &failure))
+        let reply = self.link.insert((service, link)).1.send(head, &mut body).await;
+        reply.map_err(|failure| self.refusal(service, &failure))
     }
 
-    fn refusal(&self, service: Service, failure: &SendError) -> Refusal {
-        let (actor, port, error) = (&self.pool.actor, service.port, failure.error());
-        if error.is_parse() {
-            Refusal::new(
+    /// The link that the request was sent on.
+    pub fn link(&self) -> Option<&Link> {
+        self.link.as_ref().map(|(_, link)| link)
+    }
+
+    pub fn link_mut(&mut self) -> Option<&mut Link> {
+        self.link.as_mut().map(|(_, link)| link)
+    }
+
+    fn refusal(&self, service: Service, failure: &Failure) -> Refusal {
+        let (actor, port) = (&self.pool.actor, service.port);
+        match failure {
+            Failure::BadReply(_) => Refusal::new(
                 StatusCode::BAD_GATEWAY,
-                format!("bad reply from port {port} of actor {actor}: {error}"),
-            )
-        } else if !self.entrance().is_open() {
-            Refusal::unavailable(format!("actor {actor} was stopped before it replied"))
-        } else if error.is_user() {
-            Refusal::new(StatusCode::BAD_REQUEST, "the request's body is malformed or incomplete")
-        } else {
-            Refusal::unavailable(format!("no reply from port {port} of actor {actor}: {error}"))
+                format!("bad reply from port {port} of actor {actor}: {failure}"),
+            ),
+            _ if !self.entrance().is_open() => {
+                Refusal::unavailable(format!("actor {actor} was stopped before it replied"))
+            }
+            Failure::BadUpload => Refusal::new(StatusCode::BAD_REQUEST, failure.to_string()),
+            _ => Refusal::unavailable(format!("no reply from port {port} of actor {actor}: {failure}")),
         }
     }
 }
@@ -158,20 +168,11 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let pool = &self.pool;
         pool.leases.update(|count| count - 1);
-        if let Some(link) = self.link.take().filter(|link| link.is_ready() && !pool.retired.get()) {
-            pool.idle.borrow_mut().push(Idle { link, swept: false });
+        if let Some((service, mut link)) = self.link.take()
+            && link.finish()
+            && !pool.retired.get()
+        {
+            pool.idle.borrow_mut().push(Idle { service, link, swept: false });
         }
     }
-}
-
-/// A copy of a request that does no harm if the actor gets it twice. Bodies are not kept.
-fn repeatable_copy(request: &Request<Upload>) -> Option<Request<Upload>> {
-    (request.method().is_idempotent() && request.body().is_end_stream()).then(|| {
-        let mut copy = Request::new(Upload::default());
-        *copy.method_mut() = request.method().clone();
-        *copy.uri_mut() = request.uri().clone();
-        *copy.version_mut() = request.version();
-        *copy.headers_mut() = request.headers().clone();
-        copy
-    })
 }

@@ -4,15 +4,16 @@ use std::rc::Rc;
 
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
-use hyper::body::{Body, Incoming};
+use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
 
 use crate::body::{Reply, Upload};
 use crate::connection::{self, Busy, Origin, Session};
-use crate::headers::{self, Forwarding};
-use crate::link::Service;
+use crate::headers::{self};
+use crate::link::{Link, Service};
 use crate::pool::Lease;
 use crate::refusal::Refusal;
 use crate::target::{self, Target};
@@ -53,20 +54,17 @@ async fn forward(busy: Busy, mut head: Parts, body: Upload) -> Result<Response<R
     };
 
     let client = headers::wants_upgrade(&head).then(|| head.extensions.remove::<OnUpgrade>()).flatten();
-    let chunked = body.size_hint().exact().is_none();
-    headers::rewrite_request(
-        &mut head,
-        &Forwarding { protocol: service.protocol, upgrade: client.is_some(), chunked },
-    )?;
-    let (mut head, body) = lease.send(service, Request::from_parts(head, body)).await?.into_parts();
+    headers::rewrite_request(&mut head, service.protocol, client.is_some())?;
+    let mut head = lease.send(service, &head, body).await?;
     headers::rewrite_response(&mut head)?;
 
     if head.status != StatusCode::SWITCHING_PROTOCOLS {
-        return Ok(Response::from_parts(head, Reply::Actor { body, _lease: lease, _busy: busy }));
+        return Ok(Response::from_parts(head, Reply::Actor { lease, _busy: busy }));
     }
-    let (client, actor) = client
-        .zip(head.extensions.remove::<OnUpgrade>())
-        .ok_or_else(|| Refusal::new(StatusCode::BAD_GATEWAY, "the actor switched protocols unasked"))?;
+    let (Some(client), Some(Link::Http1(actor))) = (client, lease.link_mut()) else {
+        return Err(Refusal::new(StatusCode::BAD_GATEWAY, "the actor switched protocols unasked"));
+    };
+    let actor = actor.upgraded();
     session.worker.load.spawn_local(async move { lease.entrance().unless_cut(relay(client, actor)).await });
     Ok(Response::from_parts(head, Reply::empty()))
 }
@@ -83,9 +81,9 @@ async fn enter(session: &Session, target: &Target<'_>) -> Result<Lease, Refusal>
     Ok(pool.lease(pass))
 }
 
-async fn relay(client: OnUpgrade, actor: OnUpgrade) {
-    if let Ok((client, actor)) = tokio::try_join!(client, actor) {
-        let (client, actor) = (&mut TokioIo::new(client), &mut TokioIo::new(actor));
+async fn relay(client: OnUpgrade, mut actor: impl AsyncRead + AsyncWrite + Unpin) {
+    if let Ok(client) = client.await {
+        let (client, actor) = (&mut TokioIo::new(client), &mut actor);
         // An error is one side hanging up, which the other learns by being dropped.
         let _ = tokio::io::copy_bidirectional_with_sizes(client, actor, RELAY_BUFFER_SIZE, RELAY_BUFFER_SIZE)
             .await;

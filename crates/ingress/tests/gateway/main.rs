@@ -5,6 +5,7 @@ mod app;
 mod rig;
 
 mod connections;
+mod framing;
 mod protocols;
 mod routing;
 mod waking;
