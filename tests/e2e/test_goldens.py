@@ -72,9 +72,9 @@ def test_an_actor_that_comes_before_its_golden_waits_for_it(gated, runsc, backgr
         assert building.progress.phase == "snapshotting"
         assert not building.HasField("golden_tag")
         assert template.metadata.uid in names(gated.api.ListActors(atespace=space.name).actors)
-        early = space.actor(template)
-        boot = background(early.sh, "echo $boot")
-        early.wait_for("RESUMING")
+        boot = background(space.actor(template).sh, "echo $boot")
+        with pytest.raises(TimeoutError):
+            boot.result(timeout=1)
     assert boot.result() == space.actor(template).sh("echo $boot")
 
 

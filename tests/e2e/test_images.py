@@ -87,7 +87,6 @@ def test_a_pulled_image_needs_its_registry_no_more(start_server, registry, tmp_p
 
 
 def test_an_archive_that_is_cut_short_is_refused(api):
-    whole = archive(IMAGES / "static")
-    for chunk in (whole[: len(whole) // 2], b"not an archive"):
+    for messages in (archive(IMAGES / "static")[:3], [{"name": "broken", "chunk": b"not an archive"}]):
         with refused("INVALID_ARGUMENT"):
-            api.ImportImage({"name": "broken", "chunk": chunk})
+            api.ImportImage(*messages)

@@ -33,7 +33,7 @@ def test_every_served_rpc_answers(start_server):
     api, space = server.api, Atespace(server, "tour")
     assert api.GetAtespace(atespace={"name": "tour"}) in api.ListAtespaces().atespaces
 
-    [image] = api.ImportImage({"name": "tour", "chunk": archive(IMAGES / "static")}).images
+    [image] = api.ImportImage(*archive(IMAGES / "static")).images
     assert list(api.PullImage(reference=image.reference))[-1].image == image
     template = space.template(space.shell("echo booted", image=image.reference))
     assert [ref(each) for each in api.ListActorTemplates().actor_templates] == [ref(template)]

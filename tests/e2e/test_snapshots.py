@@ -192,7 +192,7 @@ def test_a_suspend_that_cannot_be_stored_leaves_the_actor_running(storage, start
     actor.sh("head -c 8m /dev/urandom >/dev/shm/ballast")
     used = sum(path.stat().st_blocks for path in stored) * 512
 
-    for count, fault in enumerate([f"size={used + (2 << 20)}", "ro"], start=2):
+    for count, fault in enumerate(["ro", f"rw,size={used + (2 << 20)}"], start=2):
         remount(fault)
         with refused("INTERNAL"):
             actor.suspend()
@@ -200,7 +200,7 @@ def test_a_suspend_that_cannot_be_stored_leaves_the_actor_running(storage, start
         assert actor.count() == count
         assert list(actor.status.snapshots) == [snapshot]
         assert sorted(storage.rglob("*")) == stored
-    remount("rw,size=64m")
+    remount("size=64m")
     actor.suspend()
     assert actor.count() == 4
 

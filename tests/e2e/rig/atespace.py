@@ -96,4 +96,7 @@ class Atespace:
         for template in api.ListActorTemplates(atespace=self.name).actor_templates:
             api.DeleteActorTemplate(actor_template=ref(template))
         for actor in api.ListActors(atespace=self.name).actors:
+            print(
+                actor.metadata.name, actor.status.crash, actor.status.last_wake
+            )  # Shown if the test failed.
             api.DeleteActor(actor=ref(actor))

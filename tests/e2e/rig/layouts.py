@@ -9,10 +9,15 @@ from rig.paths import IMAGES
 
 
 def archive(layout):
+    """The messages of an ImportImage call."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         tar.add(layout.resolve(), ".")
-    return buffer.getvalue()
+    buffer.seek(0)
+    return [
+        {"name": f"localhost/{layout.name}"},
+        *({"chunk": chunk} for chunk in iter(lambda: buffer.read(1 << 20), b"")),
+    ]
 
 
 def derive(layout, config=(), script=None):

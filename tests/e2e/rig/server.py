@@ -98,7 +98,9 @@ class Server:
         """Imports an OCI layout, or one of `scripts/images` by name, and returns its reference."""
         if layout not in self._images:
             path = IMAGES / layout
-            self._images[layout] = self.cli("import", "image", path, "--name", path.name).stdout.strip()
+            # A bare name would stand for Docker Hub's if the import were ever lost.
+            name = f"localhost/{path.name}"
+            self._images[layout] = self.cli("import", "image", path, "--name", name).stdout.strip()
         return self._images[layout]
 
     @functools.cached_property
@@ -108,7 +110,7 @@ class Server:
 
     @functools.cached_property
     def shell_template(self):
-        return self.shared.template(name="shell")
+        return self.shared.template()
 
     def sandboxes(self):
         return list((self.data_dir / "sandboxes").iterdir())
