@@ -94,7 +94,8 @@ fn run(cli: Cli, binary: &str) -> anyhow::Result<()> {
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut grammar(), binary, &mut script);
-            output::emit(script)
+            // The generator's bash script spells a hyphenated program name in two ways that must match.
+            output::emit(String::from_utf8(script)?.replace("kubectl__subcmd__ate", "kubectl__ate"))
         }
     }
 }

@@ -5,7 +5,7 @@ use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use tonic::Status;
 
 use crate::errors::{Result, check_guards, immutable, wrong_state};
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 use crate::{Control, templates};
 
 impl Control {
@@ -24,7 +24,7 @@ impl Control {
 
     pub(crate) async fn update_actor(&self, given: Actor) -> Result<Actor> {
         let given = ActorRecord { actor: given, ..Default::default() };
-        let (_lock, actor) = self.lock_settled(&given.reference(), IfBusy::Abort).await?;
+        let (_lock, actor) = self.lock_settled(&given.reference(), Taker::Call).await?;
         check_guards(&actor, &given.metadata().uid, given.metadata().version)?;
         let Actor { actor_template, worker_selector, source_tag, .. } = given.actor;
         immutable("actor.source_tag", &actor.actor.source_tag, &source_tag)?;

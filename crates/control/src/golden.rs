@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 
 use crate::errors::{self, Result};
 use crate::lifecycle::{self, stored_snapshot, with_last_lines};
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 use crate::{Control, actors, templates};
 
 /// For workloads that have no probe to say when they are ready.
@@ -90,7 +90,7 @@ impl Control {
             return Ok(());
         }
         let name = templates::golden_name(&template);
-        let _lock = self.locks.take(&lifecycle::key(&name)?, IfBusy::Wait).await?;
+        let _lock = self.locks.take(&lifecycle::key(&name)?, Taker::Waiter).await?;
         let uuid = uuid::Uuid::new_v4().to_string();
         let uri = format!("{}/atespaces/{}/tags/{uuid}", self.location(&template), name.atespace);
         let template = self.update(&template, |it| it.pending_uri = Some(uri.clone())).await?;

@@ -1,4 +1,5 @@
-//! One lock for each actor that an operation is using.
+//! Who may change an actor. Callers exclude each other by one lock, and everyone takes a second, so
+//! that housekeeping delays a caller and never turns one away.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -9,40 +10,57 @@ use tonic::Status;
 
 use crate::errors::Result;
 
-pub type Lock = OwnedMutexGuard<()>;
+pub struct Lock {
+    _record: OwnedMutexGuard<()>,
+    _caller: Option<OwnedMutexGuard<()>>,
+    _slot: Arc<Slot>,
+}
 
-/// What to do when another operation has the actor.
 #[derive(Clone, Copy, Debug)]
-pub enum IfBusy {
-    Abort,
-    /// In order of arrival, so that a run of suspends cannot starve a request.
-    Wait,
+pub enum Taker {
+    /// An API call, which is ABORTED if it overlaps another operation.
+    Call,
+    /// An operation that waits in order of arrival, so that a run of suspends cannot starve a request.
+    Waiter,
+    Housekeeping,
+    /// Housekeeping that has nothing to do for an actor that is in use.
+    Sweep,
+}
+
+struct Slot {
+    caller: Arc<Mutex<()>>,
+    record: Arc<Mutex<()>>,
 }
 
 #[derive(Default)]
-pub struct Locks(parking_lot::Mutex<HashMap<ActorKey, Weak<Mutex<()>>>>);
+pub struct Locks(parking_lot::Mutex<HashMap<ActorKey, Weak<Slot>>>);
 
 impl Locks {
-    pub async fn take(&self, actor: &ActorKey, if_busy: IfBusy) -> Result<Lock> {
-        let lock = self.of(actor);
-        match if_busy {
-            IfBusy::Wait => Ok(lock.lock_owned().await),
-            IfBusy::Abort => lock.try_lock_owned().map_err(|_| {
-                Status::aborted(format!("another operation on actor {actor} is under way; try again"))
-            }),
-        }
+    pub async fn take(&self, actor: &ActorKey, taker: Taker) -> Result<Lock> {
+        let slot = self.of(actor);
+        let busy = |_| Status::aborted(format!("another operation on actor {actor} is under way; try again"));
+        let caller = match taker {
+            Taker::Call => Some(slot.caller.clone().try_lock_owned().map_err(busy)?),
+            Taker::Waiter => Some(slot.caller.clone().lock_owned().await),
+            Taker::Housekeeping | Taker::Sweep => None,
+        };
+        let record = match taker {
+            Taker::Sweep => slot.record.clone().try_lock_owned().map_err(busy)?,
+            _ => slot.record.clone().lock_owned().await,
+        };
+        Ok(Lock { _record: record, _caller: caller, _slot: slot })
     }
 
-    fn of(&self, actor: &ActorKey) -> Arc<Mutex<()>> {
-        let mut locks = self.0.lock();
-        if let Some(lock) = locks.get(actor).and_then(Weak::upgrade) {
-            return lock;
+    fn of(&self, actor: &ActorKey) -> Arc<Slot> {
+        let mut slots = self.0.lock();
+        if let Some(slot) = slots.get(actor).and_then(Weak::upgrade) {
+            return slot;
         }
-        if locks.len() == locks.capacity() {
-            locks.retain(|_, lock| lock.strong_count() > 0);
+        if slots.len() == slots.capacity() {
+            slots.retain(|_, slot| slot.strong_count() > 0);
         }
-        let lock = Arc::default();
-        locks.insert(actor.clone(), Arc::downgrade(&lock));
-        lock
+        let slot = Arc::new(Slot { caller: Arc::default(), record: Arc::default() });
+        slots.insert(actor.clone(), Arc::downgrade(&slot));
+        slot
     }
 }

@@ -11,7 +11,7 @@ use tonic::Code;
 
 use crate::Control;
 use crate::errors::{OnRecord, Result};
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 
 const PERIOD: Duration = Duration::from_secs(15);
 const SETTLED_AT_ONCE: usize = 8;
@@ -45,7 +45,9 @@ impl Control {
         self.operations.spawn(async move {
             while let Some(actor) = control.stopping.run_until_cancelled(control.node.next_crash()).await {
                 let (settler, name) = (control.clone(), actor.key.to_ref());
-                control.operations.spawn(async move { settler.settle_named(name, IfBusy::Wait).await });
+                control
+                    .operations
+                    .spawn(async move { settler.settle_named(name, Taker::Housekeeping).await });
             }
         });
         let control = self.clone();
@@ -71,7 +73,7 @@ impl Control {
             names.extend(self.store.actors_in(state).await.or_internal()?.iter().map(Record::reference));
         }
         stream::iter(names)
-            .for_each_concurrent(SETTLED_AT_ONCE, |name| self.settle_named(name, IfBusy::Abort))
+            .for_each_concurrent(SETTLED_AT_ONCE, |name| self.settle_named(name, Taker::Sweep))
             .await;
         for template in self.store.templates_in(TemplateState::Building).await.or_internal()? {
             self.start_build(&template.metadata().uid);
@@ -80,9 +82,9 @@ impl Control {
         Ok(())
     }
 
-    async fn settle_named(&self, name: ObjectRef, if_busy: IfBusy) {
+    async fn settle_named(&self, name: ObjectRef, taker: Taker) {
         let settle = async {
-            let (_lock, actor) = self.lock(&name, if_busy).await?;
+            let (_lock, actor) = self.lock(&name, taker).await?;
             self.settle(actor).await
         };
         match settle.await {

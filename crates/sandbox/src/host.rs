@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::cgroup::Cgroup;
 use crate::disk::Formatter;
-use crate::sandbox::Place;
+use crate::place::Place;
 use crate::{Disk, Sandbox, Spec, blocking};
 
 pub struct Host {

@@ -12,6 +12,7 @@ mod guest;
 mod host;
 mod mounts;
 pub mod network;
+mod place;
 pub mod runsc;
 mod runtime;
 mod sandbox;

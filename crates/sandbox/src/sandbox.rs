@@ -24,11 +24,11 @@ use crate::bundle::{self, container_id};
 use crate::cgroup::Cgroup;
 use crate::guest::Guest;
 use crate::mounts::{self, Mounts};
+use crate::place::{NOTE, Place};
 use crate::runsc::{self, Runsc};
 use crate::{Disk, Network, Spec, Tree, VolumeSource, blocking, network};
 
 const RECORD: &str = "sandbox.json";
-const NOTE: &str = "note";
 const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Why a sandbox is of no more use.
@@ -46,48 +46,6 @@ struct Record {
     spec: Spec,
     device: PathBuf,
     kernel_pid: i32,
-}
-
-/// The two things that all of a sandbox hangs from.
-#[derive(Clone)]
-pub(crate) struct Place {
-    pub(crate) dir: PathBuf,
-    pub(crate) cgroup: Cgroup,
-}
-
-impl Place {
-    pub(crate) async fn clear(self) {
-        blocking(move || {
-            // First, so that a half-destroyed sandbox is never adopted.
-            self.disown();
-            if let Err(error) = self.cgroup.destroy() {
-                tracing::warn!("{error:#}");
-            }
-            mounts::unpin(&self.dir);
-            match fs::remove_dir_all(&self.dir) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    tracing::warn!("cannot remove {}: {error}", self.dir.display());
-                }
-                _ => {}
-            }
-        })
-        .await;
-    }
-
-    fn disown(&self) {
-        // It fails only if there is no note.
-        let _ = fs::remove_file(self.dir.join(NOTE));
-    }
-
-    fn bundle(&self, index: usize) -> PathBuf {
-        self.dir.join(container_id(index))
-    }
-
-    /// Makes `command` and the processes that it leaves behind part of the sandbox.
-    fn enclose(&self, command: &mut Command, mounts: &Mounts) -> io::Result<()> {
-        let (procs, namespace) = (self.cgroup.procs_file()?, mounts.namespace.try_clone()?);
-        hibernal_kernel::child::start_inside(command, procs, namespace, &self.dir)
-    }
 }
 
 /// Dropping it leaves the sandbox as it is; [`Sandbox::destroy`] ends it.

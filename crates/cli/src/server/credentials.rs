@@ -9,7 +9,6 @@ use rcgen::{
     KeyUsagePurpose,
 };
 use rustls::pki_types::PrivateKeyDer;
-use tonic::transport::Identity;
 
 use super::data_dir::{DataDir, Readers};
 
@@ -22,8 +21,7 @@ const NAMES: [&str; 5] =
 
 pub struct Credentials {
     pub token: Token,
-    pub for_api: Identity,
-    pub for_gateway: Arc<rustls::ServerConfig>,
+    pub tls: Arc<rustls::ServerConfig>,
 }
 
 impl Credentials {
@@ -43,14 +41,13 @@ impl Credentials {
         let certificate = server.signed_by(&key, &authority)?;
 
         let private = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-        let for_gateway =
+        let tls =
             rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth();
         Ok(Self {
             token: Token::new(token.trim()),
-            for_api: Identity::from_pem(certificate.pem(), key.serialize_pem()),
-            for_gateway: Arc::new(for_gateway.with_single_cert(vec![certificate.der().clone()], private)?),
+            tls: Arc::new(tls.with_single_cert(vec![certificate.der().clone()], private)?),
         })
     }
 }

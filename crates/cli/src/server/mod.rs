@@ -3,6 +3,7 @@
 mod credentials;
 mod data_dir;
 mod doctor;
+mod grpc;
 mod options;
 mod runsc;
 mod up;

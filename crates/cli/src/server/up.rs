@@ -4,7 +4,6 @@ use std::io::{ErrorKind, IsTerminal};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use hibernal_control::Control;
@@ -12,20 +11,13 @@ use hibernal_ingress::{Gateway, Listener};
 use hibernal_node::LocalNode;
 use hibernal_store::Store;
 use tokio::signal::unix::{SignalKind, signal};
-use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Server, ServerTlsConfig};
 
 use super::credentials::{CA_FILE, Credentials, TOKEN_FILE};
 use super::data_dir::{DataDir, Readers};
-use super::doctor;
 use super::options::UpOptions;
 use super::runsc::{self, Search};
+use super::{doctor, grpc};
 use crate::client::config::{ClientConfig, FILE_NAME};
-
-/// Large enough that an image import is never held up by flow control.
-const WINDOW_BYTES: u32 = 8 << 20;
-const FRAME_BYTES: u32 = 1 << 20;
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Sockets {
     api: TcpListener,
@@ -88,12 +80,12 @@ async fn serve(
     let control =
         Control::start(config, store, node.clone()).await.context("cannot start the control plane")?;
 
-    let gateway_tls = (!gateway_address.ip().is_loopback()).then(|| credentials.for_gateway.clone());
+    let gateway_tls = (!gateway_address.ip().is_loopback()).then(|| credentials.tls.clone());
     let scheme = if gateway_tls.is_some() { "https" } else { "http" };
     let mut listeners = vec![Listener { socket: sockets.gateway, tls: gateway_tls, connect_only: false }];
     if let Some(socket) = sockets.connect {
         tracing::info!("CONNECT is served on {}", socket.local_addr()?);
-        listeners.push(Listener { socket, tls: Some(credentials.for_gateway), connect_only: true });
+        listeners.push(Listener { socket, tls: Some(credentials.tls.clone()), connect_only: true });
     }
     let config = hibernal_ingress::Config {
         park_budget: options.parked_request_budget,
@@ -103,15 +95,8 @@ async fn serve(
     let gateway = Gateway::start(listeners, config, node, control.clone())?;
 
     sockets.api.set_nonblocking(true)?;
-    let connections =
-        TcpIncoming::from(tokio::net::TcpListener::from_std(sockets.api)?).with_nodelay(Some(true));
-    let api = Server::builder()
-        .tls_config(ServerTlsConfig::new().identity(credentials.for_api).timeout(HANDSHAKE_TIMEOUT))?
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(2 * WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .add_routes(hibernal_control::routes(control.clone(), credentials.token).await)
-        .serve_with_incoming(connections);
+    let routes = hibernal_control::routes(control.clone(), credentials.token).await;
+    let api = grpc::serve(tokio::net::TcpListener::from_std(sockets.api)?, &credentials.tls, routes);
 
     let client = ClientConfig {
         api: dialable(api_address).to_string(),
@@ -128,16 +113,16 @@ async fn serve(
         file.display()
     );
 
-    let served = tokio::select! {
-        served = api => served.context("the API stopped"),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-    };
+    tokio::select! {
+        never = api => match never {},
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
     tracing::info!("stopping: suspending every running actor");
     dir.withdraw();
     gateway.shutdown(options.drain_timeout).await;
     control.shutdown().await;
-    served
+    Ok(())
 }
 
 fn node_config(options: &UpOptions, dir: &DataDir, runsc: PathBuf) -> hibernal_node::Config {

@@ -18,7 +18,7 @@ use tonic::{Request, Response, Status};
 
 use crate::Control;
 use crate::errors::Result;
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 
 /// Above the largest template that validation allows.
 const MAX_REQUEST_BYTES: usize = 32 << 20;
@@ -97,6 +97,6 @@ impl Waker for Control {
         if self.stopping.is_cancelled() {
             return Err(crate::errors::stopping());
         }
-        self.resume(&actor.to_ref(), IfBusy::Wait).await.map(drop)
+        self.resume(&actor.to_ref(), Taker::Waiter).await.map(drop)
     }
 }

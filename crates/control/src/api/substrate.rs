@@ -8,7 +8,7 @@ use tonic::{Request, Response};
 
 use super::Api;
 use crate::errors::Result;
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 use crate::paging::within;
 use crate::workers::show_assignment;
 
@@ -73,12 +73,12 @@ serve! {
         Ok(control.delete_actor(&given(request.actor), given(request.options)).await?.actor)
     }
     resume_actor(ResumeActorRequest) -> ResumeActorResponse {
-        let (record, resumed) = control.resume(&given(request.actor), IfBusy::Abort).await?;
+        let (record, resumed) = control.resume(&given(request.actor), Taker::Call).await?;
         Ok(ResumeActorResponse { actor: Some(record.actor), resumed })
     }
     suspend_actor(SuspendActorRequest) -> SuspendActorResponse {
         // Both modes are met: a snapshot is written straight to its storage.
-        let record = control.suspend(&given(request.actor), IfBusy::Abort).await?;
+        let record = control.suspend(&given(request.actor), Taker::Call).await?;
         Ok(SuspendActorResponse { actor: Some(record.actor) })
     }
     revert_actor(RevertActorRequest) -> RevertActorResponse {

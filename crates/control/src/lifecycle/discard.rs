@@ -9,11 +9,11 @@ use hibernal_store::{ActorRecord, Record};
 use super::{id, leave_worker};
 use crate::Control;
 use crate::errors::{Result, check_guards, wrong_state};
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 
 impl Control {
     pub(crate) async fn revert(&self, name: &ObjectRef) -> Result<ActorRecord> {
-        let (_lock, actor) = self.lock_settled(name, IfBusy::Abort).await?;
+        let (_lock, actor) = self.lock_settled(name, Taker::Call).await?;
         match actor.state() {
             // Every snapshot is durable, so there is no newer, local one to drop.
             ActorState::Suspended if actor.own_snapshot().is_some() => Ok(actor),
@@ -35,7 +35,7 @@ impl Control {
     }
 
     pub(crate) async fn delete_actor(&self, name: &ObjectRef, guards: DeleteOptions) -> Result<ActorRecord> {
-        let (lock, actor) = self.lock(name, IfBusy::Abort).await?;
+        let (lock, actor) = self.lock(name, Taker::Call).await?;
         check_guards(&actor, &guards.uid, guards.version)?;
         let deleted = self.remove_actor(&actor).await?;
         drop(lock);

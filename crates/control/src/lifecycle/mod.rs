@@ -15,21 +15,17 @@ pub use self::resume::with_last_lines;
 pub use self::suspend::stored_snapshot;
 use crate::Control;
 use crate::errors::Result;
-use crate::locks::{IfBusy, Lock};
+use crate::locks::{Lock, Taker};
 
 impl Control {
-    pub(crate) async fn lock(&self, name: &ObjectRef, if_busy: IfBusy) -> Result<(Lock, ActorRecord)> {
-        let lock = self.locks.take(&key(name)?, if_busy).await?;
+    pub(crate) async fn lock(&self, name: &ObjectRef, taker: Taker) -> Result<(Lock, ActorRecord)> {
+        let lock = self.locks.take(&key(name)?, taker).await?;
         Ok((lock, self.addressed(name).await?))
     }
 
     /// The actor is RUNNING, SUSPENDED or CRASHED.
-    pub(crate) async fn lock_settled(
-        &self,
-        name: &ObjectRef,
-        if_busy: IfBusy,
-    ) -> Result<(Lock, ActorRecord)> {
-        let (lock, actor) = self.lock(name, if_busy).await?;
+    pub(crate) async fn lock_settled(&self, name: &ObjectRef, taker: Taker) -> Result<(Lock, ActorRecord)> {
+        let (lock, actor) = self.lock(name, taker).await?;
         if actor.state() == ActorState::Deleting {
             return Err(crate::errors::wrong_state(&actor, "delete it again to finish that"));
         }

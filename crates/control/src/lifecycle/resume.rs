@@ -8,15 +8,15 @@ use tonic::Status;
 
 use super::{id, leave_worker};
 use crate::errors::{self, Result, wrong_state};
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 use crate::{Control, actors, templates, workers};
 
 impl Control {
     /// Also says whether the actor had to be resumed.
-    pub(crate) async fn resume(&self, name: &ObjectRef, if_busy: IfBusy) -> Result<(ActorRecord, bool)> {
+    pub(crate) async fn resume(&self, name: &ObjectRef, taker: Taker) -> Result<(ActorRecord, bool)> {
         loop {
             let build_ended = self.build_ended.notified();
-            let (lock, actor) = self.lock_settled(name, if_busy).await?;
+            let (lock, actor) = self.lock_settled(name, taker).await?;
             match actor.state() {
                 ActorState::Running => return Ok((actor, false)),
                 ActorState::Suspended => {}

@@ -8,15 +8,15 @@ use tonic::Status;
 
 use super::{id, leave_worker};
 use crate::errors::{Result, wrong_state};
-use crate::locks::IfBusy;
+use crate::locks::Taker;
 use crate::{Control, templates};
 
 /// More than the cores, because a suspend also waits for the disk.
 const SUSPENDS_PER_CORE: usize = 2;
 
 impl Control {
-    pub(crate) async fn suspend(&self, name: &ObjectRef, if_busy: IfBusy) -> Result<ActorRecord> {
-        let (_lock, actor) = self.lock_settled(name, if_busy).await?;
+    pub(crate) async fn suspend(&self, name: &ObjectRef, taker: Taker) -> Result<ActorRecord> {
+        let (_lock, actor) = self.lock_settled(name, taker).await?;
         match actor.state() {
             ActorState::Running => self.save_and_stop(&actor).await,
             ActorState::Suspended => Ok(actor),
@@ -28,7 +28,7 @@ impl Control {
         let at_once = SUSPENDS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from);
         let suspends = stream::iter(self.node.instances()).for_each_concurrent(at_once, async |instance| {
             let key = instance.actor.key;
-            if let Err(error) = self.suspend(&key.to_ref(), IfBusy::Wait).await {
+            if let Err(error) = self.suspend(&key.to_ref(), Taker::Waiter).await {
                 tracing::warn!("cannot suspend actor {key}: {}", error.message());
             }
         });

@@ -1,0 +1,52 @@
+//! Serves the API over TLS. tonic's own server would answer a passed deadline with CANCELLED, racing the
+//! DEADLINE_EXCEEDED that a client gives itself.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tonic::service::Routes;
+
+/// Large enough that an image import is never held up by flow control.
+const WINDOW_BYTES: u32 = 8 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+const STREAMS_PER_CONNECTION: u32 = 1024;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_secs(60);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+pub async fn serve(listener: TcpListener, tls: &rustls::ServerConfig, routes: Routes) -> Infallible {
+    let mut tls = tls.clone();
+    tls.alpn_protocols = vec![b"h2".to_vec()];
+    let (acceptor, routes) = (TlsAcceptor::from(Arc::new(tls)), routes.prepare());
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, acceptor.clone(), routes.clone()))),
+            Err(error) => {
+                tracing::warn!("the API cannot accept a connection: {error}");
+                sleep(PAUSE_AFTER_FAILURE).await;
+            }
+        }
+    }
+}
+
+async fn serve_connection(stream: TcpStream, acceptor: TlsAcceptor, routes: Routes) -> Result<()> {
+    stream.set_nodelay(true)?;
+    let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??;
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(2 * WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+    Ok(connection.await?)
+}

@@ -1,0 +1,54 @@
+//! Where a sandbox is, whole or half made.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::{fs, io};
+
+use crate::blocking;
+use crate::bundle::container_id;
+use crate::cgroup::Cgroup;
+use crate::mounts::{self, Mounts};
+
+pub(crate) const NOTE: &str = "note";
+
+/// The two things that all of a sandbox hangs from.
+#[derive(Clone)]
+pub(crate) struct Place {
+    pub(crate) dir: PathBuf,
+    pub(crate) cgroup: Cgroup,
+}
+
+impl Place {
+    pub(crate) async fn clear(self) {
+        blocking(move || {
+            // First, so that a half-destroyed sandbox is never adopted.
+            self.disown();
+            if let Err(error) = self.cgroup.destroy() {
+                tracing::warn!("{error:#}");
+            }
+            mounts::unpin(&self.dir);
+            match fs::remove_dir_all(&self.dir) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    tracing::warn!("cannot remove {}: {error}", self.dir.display());
+                }
+                _ => {}
+            }
+        })
+        .await;
+    }
+
+    pub(crate) fn disown(&self) {
+        // It fails only if there is no note.
+        let _ = fs::remove_file(self.dir.join(NOTE));
+    }
+
+    pub(crate) fn bundle(&self, index: usize) -> PathBuf {
+        self.dir.join(container_id(index))
+    }
+
+    /// Makes `command` and the processes that it leaves behind part of the sandbox.
+    pub(crate) fn enclose(&self, command: &mut Command, mounts: &Mounts) -> io::Result<()> {
+        let (procs, namespace) = (self.cgroup.procs_file()?, mounts.namespace.try_clone()?);
+        hibernal_kernel::child::start_inside(command, procs, namespace, &self.dir)
+    }
+}
