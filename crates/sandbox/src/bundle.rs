@@ -70,7 +70,15 @@ fn mounts(dir: &Path, spec: &Spec, container: &ContainerSpec) -> Vec<Value> {
             mounts.push(bind(&volume_path(dir, &mount.volume, source), &mount.path, access));
         }
     }
-    if container.mounts.iter().all(|mount| mount.path != "/tmp") {
+    let is_free = |path| container.mounts.iter().all(|mount| mount.path != path);
+    if is_free("/dev/shm") {
+        let options = ["mode=1777", "nosuid", "nodev"];
+        mounts.insert(
+            0,
+            json!({"type": "tmpfs", "source": "shm", "destination": "/dev/shm", "options": options}),
+        );
+    }
+    if is_free("/tmp") {
         // gVisor hides an empty /tmp under a tmpfs unless the spec mounts something there, and it skips
         // types that it does not know. So this keeps /tmp in the root file system.
         mounts.push(json!({"type": "rootfs", "source": "none", "destination": "/tmp"}));

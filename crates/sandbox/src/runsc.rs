@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub const FLAGS: [&str; 4] = [
+pub const FLAGS: [&str; 5] = [
     // The root is a host overlay, so that its changes are plain files.
     "--overlay2=none",
     "--allow-suid",
+    // Leaves raw sockets to the NET_RAW capability, which `runsc` would otherwise drop unasked.
+    "--net-raw",
     "--host-settings=ignore",
     // Sending from the caller's goroutine saves a wake-up for each packet.
     "--qdisc=none",
@@ -76,6 +78,13 @@ pub(crate) fn check_checkpoint(image: &Path) -> Result<()> {
     let space = rustix::fs::statvfs(image).map_err(io::Error::from)?;
     ensure!(space.f_bfree * space.f_frsize >= 1 << 20, "the disk that holds {} is full", image.display());
     Ok(())
+}
+
+/// gVisor keeps the files of a failed checkpoint open, so removing them would free no space.
+pub(crate) fn empty_checkpoint(image: &Path) {
+    for name in CHECKPOINT_FILES {
+        let _ = File::create(image.join(name));
+    }
 }
 
 /// Builds from source report no version, so fitness is judged by what a binary offers.

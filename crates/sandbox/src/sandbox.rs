@@ -273,9 +273,10 @@ impl Sandbox {
         // The image's page cache is charged to the sandbox, and must not push it over its limit.
         self.place.cgroup.limit_memory(None)?;
         self.place.cgroup.limit_cpu(boot_millicores(&self.spec))?;
-        self.on_root("checkpoint", &["--leave-running".as_ref(), "--image-path".as_ref(), image.as_os_str()])
-            .await?;
-        runsc::check_checkpoint(image)
+        let arguments = ["--leave-running".as_ref(), "--image-path".as_ref(), image.as_os_str()];
+        let saved =
+            self.on_root("checkpoint", &arguments).await.and_then(|()| runsc::check_checkpoint(image));
+        saved.inspect_err(|_| runsc::empty_checkpoint(image))
     }
 
     /// Undoes `pause` and `checkpoint`, however far they got.

@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use hibernal_api::node::Node;
 use hibernal_control::Control;
 use hibernal_ingress::{Gateway, Listener};
 use hibernal_node::LocalNode;
@@ -92,7 +93,7 @@ async fn serve(
         park_max: options.parked_request_max,
         ..hibernal_ingress::Config::new(credentials.token.clone())
     };
-    let gateway = Gateway::start(listeners, config, node, control.clone())?;
+    let gateway = Gateway::start(listeners, config, node.clone(), control.clone())?;
 
     sockets.api.set_nonblocking(true)?;
     let routes = hibernal_control::routes(control.clone(), credentials.token).await;
@@ -122,6 +123,11 @@ async fn serve(
     dir.withdraw();
     gateway.shutdown(options.drain_timeout).await;
     control.shutdown().await;
+    let left = node.instances().len();
+    ensure!(
+        left == 0,
+        "{left} actors could not be suspended and are still running; the next `up` adopts them"
+    );
     Ok(())
 }
 
