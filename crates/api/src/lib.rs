@@ -5,12 +5,15 @@ pub mod capabilities;
 mod codec;
 pub mod entrance;
 mod field;
+pub mod fidelity;
+pub mod location;
 pub mod manifest;
 pub mod names;
 pub mod node;
 mod proto;
 pub mod quantity;
 mod suggest;
+pub mod weak_map;
 
 pub use proto::DESCRIPTOR_SET;
 pub use proto::hibernal::v1 as hibernal;

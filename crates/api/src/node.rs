@@ -3,12 +3,16 @@
 //!
 //! A call's future must be polled to its end, or it may leave a sandbox behind.
 
+use std::fmt;
+use std::time::Duration;
+
 use async_trait::async_trait;
 use prost::bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::codegen::BoxStream;
 
+use crate::fidelity::Ceiling;
 use crate::names::ActorKey;
 use crate::{ate, hibernal};
 
@@ -18,25 +22,39 @@ pub struct ActorId {
     pub uid: String,
 }
 
+/// 256 secret bits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Secret(pub [u8; 32]);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// Where a snapshot is, and the right to read it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SnapshotRef {
+    /// It ends in the snapshot's id.
+    pub uri: String,
+    pub key: Secret,
+}
+
 #[derive(Clone, Debug)]
 pub struct Template {
     pub uid: String,
     pub definition: ate::ActorTemplate,
-    /// The URI of its golden snapshot, if it has one.
-    pub golden: Option<String>,
+    pub golden: Option<SnapshotRef>,
 }
 
-/// What an instance starts from. Snapshots are named by URI.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// Nothing, in order to become the golden snapshot. It takes no requests.
     GoldenBuild,
     /// The template's golden snapshot, or a cold boot if there is none.
     Template,
-    /// All that one of the actor's snapshots holds.
-    Snapshot(String),
-    /// Only the durable directories of a snapshot that was taken under another template.
-    VolumesOf(String),
+    /// As much of a snapshot as it holds, as fits the node, and as the template allows.
+    Snapshot(SnapshotRef, Ceiling),
 }
 
 #[derive(Clone, Debug)]
@@ -64,15 +82,55 @@ pub struct Instance {
     pub resources: ate::Resources,
     /// Set once it has ended by itself. It is listed until it is stopped.
     pub crash: Option<ate::ActorCrash>,
+    pub holds: Vec<ate::Hold>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
-    /// Its capture is on record.
+    /// Its capture is on record. The node may keep the sandbox, for a wake from that very snapshot.
     Suspend,
     Discard,
     /// Its logs go too.
     Delete,
+}
+
+#[derive(Clone, Debug)]
+pub struct CaptureRequest {
+    pub actor: ActorId,
+    pub snapshot: SnapshotRef,
+    pub fidelity: ate::SnapshotFidelity,
+    /// The snapshots whose data it may share. The caller keeps them alive until it is on record.
+    pub golden: Option<SnapshotRef>,
+    pub previous: Option<SnapshotRef>,
+    pub hash_key: Secret,
+    /// It is drained first, and afterwards waits for `stop` or `carry_on`, even if the capture fails.
+    /// Otherwise it goes on by itself.
+    pub is_last: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Captured {
+    /// The URI of every object that it needs, shared ones too.
+    pub objects: Vec<String>,
+    /// The names of the runtimes that its memory needs.
+    pub runtimes: Vec<String>,
+    pub new_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Crashed,
+    AskedToSuspend,
+    /// Memory is short, and this actor has been frozen the longest.
+    ShouldMakeRoom,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Activity {
+    pub idle_for: Duration,
+    pub is_frozen: bool,
+    /// The time since it woke or was last captured, if it has been active in that time.
+    pub unsaved_for: Option<Duration>,
 }
 
 #[derive(Clone, Debug)]
@@ -92,23 +150,42 @@ pub trait Node: Send + Sync + 'static {
 
     fn instances(&self) -> Vec<Instance>;
 
-    /// Waits for the next instance to end by itself.
-    async fn next_crash(&self) -> ActorId;
+    async fn next_event(&self) -> (ActorId, Event);
+
+    /// It is sampled, so call it a few times a second for as long as the answer matters.
+    fn activity(&self, actor: &ActorId) -> Option<Activity>;
+
+    /// `snapshot` is the URI of the actor's newest.
+    fn tier(&self, actor: &ActorId, snapshot: Option<&str>) -> ate::Tier;
 
     /// Returns once the probes have passed and the instance takes requests.
     async fn wake(&self, request: WakeRequest) -> Result<Instance, WakeError>;
 
-    /// Drains and pauses an instance, and writes a checked, synced snapshot. Whether it succeeds or not,
-    /// the instance then waits for `stop` or `carry_on`.
-    async fn capture(
+    /// Writes a checked snapshot, synced to the node's disk, where it stays until it is uploaded.
+    async fn capture(&self, request: CaptureRequest) -> Result<Captured, Status>;
+
+    /// Returns once all of the snapshot is in storage. It may be repeated.
+    async fn upload(&self, snapshot: &SnapshotRef) -> Result<(), Status>;
+
+    /// Lets an instance run and take requests, after a capture or after its adoption. A frozen one stays so.
+    async fn carry_on(&self, actor: &ActorId) -> Result<(), Status>;
+
+    /// Fails, and changes nothing, if requests stay open: at once, or if `patiently` after a drain.
+    async fn freeze(&self, actor: &ActorId, patiently: bool) -> Result<(), Status>;
+
+    fn thaw(&self, actor: &ActorId) -> Result<(), Status>;
+
+    /// A duration of zero ends the hold. Holds end with their instance.
+    fn hold(&self, actor: &ActorId, name: &str, duration: Duration) -> Result<(), Status>;
+
+    /// Drops the copies of a suspended actor that are quicker than `tier`, but nothing of `golden`.
+    async fn evict(
         &self,
         actor: &ActorId,
-        uri: &str,
-        fidelity: ate::SnapshotFidelity,
+        snapshot: &SnapshotRef,
+        golden: Option<&SnapshotRef>,
+        tier: ate::Tier,
     ) -> Result<(), Status>;
-
-    /// Lets an instance run and take requests, after a capture or after its adoption.
-    async fn carry_on(&self, actor: &ActorId) -> Result<(), Status>;
 
     /// It never fails, and may be repeated.
     async fn stop(&self, actor: &ActorId, how: Stop);
@@ -122,8 +199,19 @@ pub trait Node: Send + Sync + 'static {
     /// Gives up the sandboxes that are kept ready for a template.
     async fn cool(&self, template_uid: &str);
 
-    /// Removes a snapshot or a directory of them, and all that was derived from it. It may be repeated.
+    /// Removes an object from storage, and all that the node derived from it. It may be repeated.
     async fn remove_stored(&self, uri: &str) -> Result<(), Status>;
+
+    /// Drops objects that were never uploaded and are not among these: those of captures cut short.
+    fn keep_unsent(&self, uris: &[String]);
+
+    /// Brings the image cache within its bound, keeping at least the images with these references.
+    async fn trim_images(&self, in_use: Vec<String>);
+
+    /// Their counts of snapshots are left at 0.
+    fn runtimes(&self) -> Vec<hibernal::Runtime>;
+
+    async fn retire_runtime(&self, name: &str) -> Result<(), Status>;
 
     async fn pull_image(&self, reference: &str, progress: OnProgress<'_>) -> Result<hibernal::Image, Status>;
 

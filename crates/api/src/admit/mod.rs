@@ -6,7 +6,7 @@
 mod common;
 mod container;
 mod gates;
-mod location;
+
 mod requests;
 mod template;
 #[cfg(test)]
@@ -14,7 +14,7 @@ mod tests;
 mod volume;
 
 pub use gates::{Gate, Gates, PREVIEW_HEADER, UnknownGate};
-pub use location::{LocationError, storage_directory};
+
 use tonic::{Request, Status};
 
 /// A request that [`admit`] knows the rules for.

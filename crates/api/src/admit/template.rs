@@ -1,7 +1,7 @@
 //! Rules for a template as a whole.
 
 use super::common::{self, Scope};
-use super::{Gate, Preview, container, storage_directory, volume};
+use super::{Gate, Preview, container,  volume};
 use crate::ate::{ActorTemplate, GoldenSnapshotMode, PreV1, Resources, SnapshotConfig, SnapshotFidelity};
 use crate::field::{Checked, Field};
 
@@ -16,7 +16,7 @@ pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> 
         }
         at.at_most(&config.storage_location, 1024)?;
         common::expanded(&at, &config.storage_location)?;
-        at.parsed(storage_directory(&config.storage_location))?;
+        at.parsed(config.storage_location.parse::<crate::location::Location>())?;
     }
     template.status = None;
     common::new_metadata(at, &mut template.metadata, Scope::Atespace)?;
