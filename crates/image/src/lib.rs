@@ -97,6 +97,6 @@ impl ImageStore {
     /// Loads the images in a tar stream (plain, gzip or zstd) of an OCI layout or from `docker save`.
     /// `name` replaces the names in the archive. Blocks until the images are on disk.
     pub fn import(&self, archive: impl Read, name: Option<&str>) -> Result<Vec<Arc<Image>>, Error> {
-        import::import(&self.cache, archive, name).map_err(|error| error.during("cannot import the image"))
+        import::import(&self.cache, archive, name)
     }
 }

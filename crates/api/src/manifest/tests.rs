@@ -159,6 +159,8 @@ fn mistakes_name_the_file_line_field_and_fix() {
         ("containers: [{readyz: {}, wakeupProbe: {}}]", "t.yaml:1: containers[0].wakeupProbe:", "twice"),
         ("just words", "t.yaml:1: top level:", "a map"),
         ("metadata: {}\nmetadata: {}", "t.yaml: cannot be read", "line 2"),
+        ("metadata:\n  atespace:\u{a0}a\n  name: b", "t.yaml: cannot be read", "line 2 has a non-breaking space"),
+        ("// a\n{\n\"metadata\": {}}", "t.yaml: cannot be read", "line 1 with #"),
         ("metadata: [", "t.yaml: cannot be read", "line 1"),
         ("# nothing\n---\n", "t.yaml: holds no template", "metadata"),
     ];

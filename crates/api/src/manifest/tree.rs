@@ -84,9 +84,20 @@ pub fn parse(source: &str) -> Result<Vec<Node>, String> {
     let documents: Vec<Spanned<Parsed>> =
         serde_saphyr::from_multiple_with_options(source, options).map_err(|error| {
             let problem = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            format!("cannot be read as YAML or JSON: {problem}")
+            format!("cannot be read as YAML or JSON: {problem}{}", likely_cause(source).unwrap_or_default())
         })?;
     documents.into_iter().map(|document| resolve(document, source)).collect()
+}
+
+/// Slips that the parser reports only by their effects.
+fn likely_cause(source: &str) -> Option<String> {
+    source.lines().zip(1..).find_map(|(text, line)| {
+        if text.contains('\u{a0}') {
+            Some(format!("; line {line} has a non-breaking space, so type a plain one"))
+        } else {
+            text.trim_start().starts_with("//").then(|| format!("; start the comment on line {line} with #"))
+        }
+    })
 }
 
 /// The parser hands over numbers and booleans already converted, so their text comes from the source.

@@ -51,9 +51,7 @@ impl Source {
 
     pub async fn obtain(&self, api: &Connection, name: &Label) -> Result<Image> {
         let images = match self {
-            Self::Reference(reference) => {
-                return pull(api, reference).await.with_context(|| format!("cannot pull {reference}"));
-            }
+            Self::Reference(reference) => return pull(api, reference).await,
             Self::Archive(path) => import::import(api, path, None).await?,
             Self::Build { folder, file } => {
                 let tag = format!("localhost/hibernal-run/{name}");

@@ -37,7 +37,7 @@ pub struct RunArgs {
     #[arg(long, default_value = "1Gi", value_parser = memory)]
     memory: i64,
     /// The CPU limit, such as 2 or 500m
-    #[arg(long, default_value = "2", value_parser = quantity::parse_millicores)]
+    #[arg(long, default_value = "2", value_parser = cpu)]
     cpu: i64,
     /// Replaces the image's CMD
     #[arg(last = true, value_name = "CMD")]
@@ -55,7 +55,7 @@ pub async fn run(api: &Connection, args: RunArgs, output: Output) -> Result<()> 
     let port = args.port.map(NonZeroU16::get).or(exposed);
     let running = deploy::deploy(api, &actor, plan::template(&actor, image.reference, port, &args)).await?;
 
-    let url = url(&gateway, &actor, port);
+    let (url, headers) = route(&gateway, &actor, port);
     output.print(&running, || format!("{url}\n"))?;
     if port.is_none() {
         note(
@@ -64,23 +64,34 @@ pub async fn run(api: &Connection, args: RunArgs, output: Output) -> Result<()> 
         return Ok(());
     }
     let config = api.config();
-    let trust = match gateway.scheme_str() {
-        Some("https") => format!(" --cacert {}", quoted(&config.ca_file.to_string_lossy())),
-        _ => String::new(),
-    };
+    let mut flags: String = headers.iter().map(|header| format!(" -H {}", quoted(header))).collect();
+    if is_tls(&gateway) {
+        flags += &format!(" --cacert {}", quoted(&config.ca_file.to_string_lossy()));
+    }
     let token = match &*config.token_file.to_string_lossy() {
         "-" => "$TOKEN".into(),
         file => format!("$(cat {})", quoted(file)),
     };
-    note(format_args!("Try it: curl{trust} -H \"hibernal-token: {token}\" {url}"));
+    note(format_args!("Try it: curl{flags} -H \"hibernal-token: {token}\" {url}"));
     Ok(())
 }
 
-fn url(gateway: &http::Uri, actor: &ActorKey, port: Option<u16>) -> String {
-    let scheme = gateway.scheme_str().unwrap_or("http");
-    let actor_port = port.filter(|&port| port != 80).map(|port| format!("{port}.")).unwrap_or_default();
+/// The URL and headers that reach the actor. No certificate can cover every actor's own host name, so
+/// with TLS the headers pick it.
+fn route(gateway: &http::Uri, actor: &ActorKey, port: Option<u16>) -> (String, Vec<String>) {
+    let port = port.filter(|&port| port != 80);
+    if is_tls(gateway) {
+        let headers =
+            [Some(format!("ate-target-actor: {actor}")), port.map(|port| format!("hibernal-port: {port}"))];
+        return (gateway.to_string(), headers.into_iter().flatten().collect());
+    }
+    let actor_port = port.map(|port| format!("{port}.")).unwrap_or_default();
     let gateway_port = gateway.port().map(|port| format!(":{port}")).unwrap_or_default();
-    format!("{scheme}://{actor_port}{}.{}.localhost{gateway_port}", actor.name, actor.atespace)
+    (format!("http://{actor_port}{}.{}.localhost{gateway_port}", actor.name, actor.atespace), Vec::new())
+}
+
+fn is_tls(gateway: &http::Uri) -> bool {
+    gateway.scheme_str() == Some("https")
 }
 
 /// As one word for a POSIX shell.
@@ -94,7 +105,16 @@ fn variable(text: &str) -> Result<EnvVar, String> {
         Some((name, value)) => (name, value.to_owned()),
         None => (text, std::env::var(text).map_err(|error| format!("{error}; write KEY=VALUE"))?),
     };
+    if name.is_empty() {
+        return Err("the key is missing; write KEY=VALUE".into());
+    }
     Ok(EnvVar { name: name.to_owned(), value })
+}
+
+fn cpu(text: &str) -> Result<i64> {
+    let millicores = quantity::parse_millicores(text)?;
+    anyhow::ensure!(millicores > 0, "give a limit above 0, as in 2 or 500m");
+    Ok(millicores)
 }
 
 fn memory(text: &str) -> Result<i64> {
@@ -110,7 +130,7 @@ mod tests {
     #[test]
     fn the_url_names_the_actor_and_any_port_but_80() {
         let (gateway, actor) = ("http://127.0.0.1:8000".parse().unwrap(), "demo/app".parse().unwrap());
-        assert_eq!(url(&gateway, &actor, Some(80)), "http://app.demo.localhost:8000");
-        assert_eq!(url(&gateway, &actor, Some(3000)), "http://3000.app.demo.localhost:8000");
+        assert_eq!(route(&gateway, &actor, Some(80)).0, "http://app.demo.localhost:8000");
+        assert_eq!(route(&gateway, &actor, Some(3000)).0, "http://3000.app.demo.localhost:8000");
     }
 }
