@@ -14,6 +14,7 @@ RUST_VERSION=1.95.0
 RUNSC_RELEASE=20260622
 RUNSC_MODULE=gvisor.dev/gvisor/runsc@v0.0.0-20260709014902-8ed0c00a3f90
 GO_VERSION=1.26.8
+SEAWEEDFS_VERSION=4.18
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -151,4 +152,19 @@ need_python() {
     as_root "$PYTHON" -m pip install --quiet --requirement "$requirements" >&2 ||
         die "cannot install $requirements"
     as_root cp "$requirements" "$venv/requirements.txt"
+}
+
+# Sets $WEED to SeaweedFS, which the tests use as S3.
+need_seaweedfs() {
+    local prefix=$CACHE/seaweedfs-$SEAWEEDFS_VERSION
+    export WEED=${WEED:-$prefix/bin/weed}
+    [[ -x $WEED ]] && return
+    command -v micromamba >/dev/null ||
+        die "SeaweedFS comes from conda-forge, by micromamba: get that from" \
+            "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html," \
+            "or set WEED to a weed binary"
+    say "Installing SeaweedFS $SEAWEEDFS_VERSION"
+    as_root micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+        "seaweedfs=$SEAWEEDFS_VERSION" >&2 || die "cannot install SeaweedFS"
+    [[ -x $WEED ]] || die "WEED names $WEED, which is not a program"
 }
