@@ -6,7 +6,7 @@
 mod common;
 mod container;
 mod gates;
-
+mod policy;
 mod requests;
 mod template;
 #[cfg(test)]

@@ -1,11 +1,17 @@
 //! The rules for each request.
 
+use std::collections::HashSet;
+use std::time::Duration;
+
 use tonic::Status;
 
 use super::common::{self, Scope};
-use super::{Admit, Preview, template};
+use super::{Admit, Preview, policy, template};
 use crate::field::{Checked, Field};
 use crate::{ate, hibernal};
+
+const MAX_CLONES: usize = 1000;
+const LONGEST_HOLD: Duration = Duration::from_secs(24 * 3600);
 
 /// Implements [`Admit`] for each listed request with the rules that follow it.
 macro_rules! rules {
@@ -35,7 +41,7 @@ rules! {
     ate::ListAtespacesRequest, ate::ListWorkersRequest => |request, _| {
         common::list_options(&mut request.options)
     }
-    ate::ListActorTemplatesRequest, ate::ListActorsRequest => |request, _| {
+    ate::ListActorTemplatesRequest, ate::ListActorsRequest, ate::ListTagsRequest => |request, _| {
         common::optional_label(&Field::root("atespace"), &request.atespace)?;
         common::list_options(&mut request.options)
     }
@@ -68,14 +74,31 @@ rules! {
         actor_reference(&request.actor)
     }
     ate::SuspendActorRequest => |request, _| {
-        let options = request.options.get_or_insert_default();
-        if options.mode == ate::DurabilityMode::Unspecified as i32 {
-            options.set_mode(ate::DurabilityMode::Asynchronous);
-        }
+        default_mode(&mut request.options.get_or_insert_default().mode);
         actor_reference(&request.actor)
     }
     ate::DeleteActorRequest => |request, _| {
         actor_reference(&request.actor)?;
+        common::delete_options(&request.options)
+    }
+
+    ate::CreateTagRequest => |request, _| {
+        let at = Field::root("tag");
+        let tag = at.required(request.tag.as_mut())?;
+        common::new_metadata(&at, &mut tag.metadata, Scope::Atespace)?;
+        tag_body(&at, tag)
+    }
+    ate::UpdateTagRequest => |request, _| {
+        let at = Field::root("tag");
+        let tag = at.required(request.tag.as_mut())?;
+        common::updated_metadata(&at, &tag.metadata, Scope::Atespace)?;
+        tag_body(&at, tag)
+    }
+    ate::GetTagRequest => |request, _| {
+        common::reference(&Field::root("tag"), &request.tag, Scope::Atespace)
+    }
+    ate::DeleteTagRequest => |request, _| {
+        common::reference(&Field::root("tag"), &request.tag, Scope::Atespace)?;
         common::delete_options(&request.options)
     }
 
@@ -116,6 +139,60 @@ rules! {
     hibernal::PullImageRequest => |request, _| {
         common::image(&Field::root("reference"), &request.reference)
     }
+
+    hibernal::CheckpointActorRequest => |request, _| {
+        default_mode(&mut request.mode);
+        actor_reference(&request.actor)
+    }
+    hibernal::RollBackActorRequest => |request, _| {
+        actor_reference(&request.actor)?;
+        Field::root("generation").ensure(request.generation > 0, "must be above 0; use one from status.snapshots")
+    }
+    hibernal::ForkActorRequest => |request, _| {
+        actor_reference(&request.actor)?;
+        let mut seen = HashSet::new();
+        Field::root("names").each(&request.names, 1..=MAX_CLONES, |at, name| {
+            common::label(at, name)?;
+            at.ensure(seen.insert(name), "repeats an earlier entry; change or remove one")
+        })
+    }
+    hibernal::DemoteActorRequest => |request, _| {
+        use ate::Tier::{Frozen, Local, Packed, Remote};
+        actor_reference(&request.actor)?;
+        Field::root("tier").ensure(
+            matches!(request.tier(), Frozen | Local | Packed | Remote),
+            "use TIER_FROZEN, TIER_LOCAL, TIER_PACKED or TIER_REMOTE",
+        )
+    }
+    hibernal::HoldActorRequest => |request, _| {
+        actor_reference(&request.actor)?;
+        common::label(&Field::root("name"), &request.name)?;
+        let duration = *request.duration.get_or_insert_default();
+        policy::duration(&Field::root("duration"), duration, Duration::from_millis(1)..=LONGEST_HOLD)
+    }
+    hibernal::PreviewTemplateChangeRequest => |request, _| {
+        actor_reference(&request.actor)?;
+        common::reference(&Field::root("actor_template"), &request.actor_template, Scope::Atespace)
+    }
+
+    hibernal::RotateSnapshotKeyRequest, hibernal::ListRuntimesRequest => |_request, _| {
+        Ok(())
+    }
+    hibernal::RetireRuntimeRequest => |request, _| {
+        let at = Field::root("name");
+        at.text(&request.name, 128)?;
+        let digest = request.name.strip_prefix("runsc-").or_else(|| request.name.strip_prefix("guest-"));
+        at.ensure(
+            digest.is_some_and(|digest| !digest.is_empty() && digest.bytes().all(|byte| byte.is_ascii_hexdigit())),
+            "is not runsc-DIGEST or guest-DIGEST; `hibernal get runtimes` lists the names",
+        )
+    }
+}
+
+fn default_mode(mode: &mut i32) {
+    if *mode == ate::DurabilityMode::Unspecified as i32 {
+        *mode = ate::DurabilityMode::Asynchronous.into();
+    }
 }
 
 fn actor_reference(actor: &Option<ate::ObjectRef>) -> Checked {
@@ -132,7 +209,21 @@ fn actor_body(at: &Field, actor: &mut ate::Actor) -> Checked {
     if actor.source_tag.is_some() {
         common::reference(&at.child("source_tag"), &actor.source_tag, Scope::Atespace)?;
     }
-    common::worker_selector(at, &actor.worker_selector)
+    common::worker_selector(at, &actor.worker_selector)?;
+    policy::validate(at, &actor.policy)
+}
+
+fn tag_body(at: &Field, tag: &mut ate::Tag) -> Checked {
+    tag.status = None;
+    at.child("scope").ensure(
+        tag.scope() != ate::TagScope::Unspecified,
+        "is required; use TAG_SCOPE_ATESPACE or TAG_SCOPE_PUBLISHED",
+    )?;
+    common::reference(&at.child("source_actor"), &tag.source_actor, Scope::Atespace)?;
+    at.child("source_actor.atespace").ensure(
+        tag.source_actor.as_ref().map(|it| &it.atespace) == tag.metadata.as_ref().map(|it| &it.atespace),
+        "differs from the tag's; create the tag in the actor's atespace, and publish it for use in others",
+    )
 }
 
 fn worker_body(at: &Field, worker: &mut ate::Worker) -> Checked {

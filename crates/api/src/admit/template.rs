@@ -1,9 +1,10 @@
 //! Rules for a template as a whole.
 
 use super::common::{self, Scope};
-use super::{Gate, Preview, container,  volume};
+use super::{Gate, Preview, container, policy, volume};
 use crate::ate::{ActorTemplate, GoldenSnapshotMode, PreV1, Resources, SnapshotConfig, SnapshotFidelity};
 use crate::field::{Checked, Field};
+use crate::location::Location;
 
 const DEFAULT_PROBE_TIMEOUT_SECONDS: i32 = 30;
 
@@ -16,7 +17,7 @@ pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> 
         }
         at.at_most(&config.storage_location, 1024)?;
         common::expanded(&at, &config.storage_location)?;
-        at.parsed(config.storage_location.parse::<crate::location::Location>())?;
+        at.parsed(config.storage_location.parse::<Location>())?;
     }
     template.status = None;
     common::new_metadata(at, &mut template.metadata, Scope::Atespace)?;
@@ -49,6 +50,7 @@ fn default_probes(template: &mut ActorTemplate) {
 fn validate(at: &Field, template: &ActorTemplate) -> Checked {
     let ActorTemplate { containers, volumes, .. } = template;
     common::worker_selector(at, &template.worker_selector)?;
+    policy::validate(at, &template.policy)?;
 
     let volumes_at = at.child("volumes");
     volumes_at.each(volumes, 0..=32, volume::validate)?;

@@ -76,6 +76,9 @@ fn templates_at_the_edge_of_the_rules_pass() {
         ("#container", "resources: {limits: {}}"),
         ("#container", "securityContext: {capabilities: {add: [NET_RAW], drop: [ALL]}}"),
         ("#template", "workerSelector: {matchLabels: {example.com/Pool_1: ''}}"),
+        ("#template", "snapshotsConfig: {storageLocation: 'gs://b/'}"),
+        ("#template", "snapshotsConfig: {storageLocation: 's3://b/prefix'}"),
+        ("#template", "policy: {freezeAfter: 100ms, suspendAfter: 0s, deleteAfter: 10y, keepSnapshots: 14}"),
     ] {
         plainly(create(from, to)).unwrap();
     }
@@ -137,7 +140,12 @@ fn each_broken_template_rule_names_its_field() {
         ("#template", "workerSelector: {matchLabels: {A/b: c}}", "worker_selector.match_labels[\"A/b\"]", "key"),
         ("#template", "goldenEgressPolicy: {}", "golden_egress_policy", "not supported yet"),
         ("#template", "sandboxConfig: {sandboxClass: SANDBOX_CLASS_MICROVM}", "pre_v1.sandbox_class", "not supported yet"),
-        ("#template", "snapshotsConfig: {storageLocation: 'gs://b/'}", "snapshot_config.storage_location", "not supported yet"),
+        ("#template", "snapshotsConfig: {storageLocation: 'https://b/'}", "snapshot_config.storage_location", "s3://BUCKET"),
+        ("#template", "policy: {freezeAfter: 99ms}", "policy.freeze_after", "100ms to 10years"),
+        ("#template", "policy: {suspendAfter: 3653d}", "policy.suspend_after", "100ms to 10years"),
+        ("#template", "policy: {deleteAfter: 999ms}", "policy.delete_after", "1s to"),
+        ("#template", "policy: {checkpointEvery: 999ms}", "policy.checkpoint_every", "1s to"),
+        ("#template", "policy: {keepSnapshots: 15}", "policy.keep_snapshots", "0 to 14"),
         ("#template", "snapshotsConfig: {storageLocation: 'gs://${B}/'}", "snapshot_config.storage_location", "${B} was not"),
     ];
     for (from, to, path, fix) in cases {
@@ -187,6 +195,76 @@ fn updates_need_a_uid_and_a_version() {
 
     let worker = Some(ate::Worker { metadata: metadata("", UID, 1), ..Default::default() });
     assert_refused(ate::UpdateWorkerRequest { worker }, "worker.worker_namespace", "required");
+}
+
+#[test]
+fn an_actors_policy_is_checked() {
+    let create = |seconds, nanos| {
+        let delete_after = Some(prost_types::Duration { seconds, nanos });
+        let policy = Some(ate::Policy { delete_after, ..Default::default() });
+        let (metadata, actor_template) = (metadata("demo", "", 0), reference("demo", "t"));
+        ate::CreateActorRequest {
+            actor: Some(ate::Actor { metadata, actor_template, policy, ..Default::default() }),
+        }
+    };
+    plainly(create(1, 0)).unwrap();
+    for (seconds, nanos) in [(-1, 0), (2, -1), (1, 1_000_000_000), (i64::MAX, 0)] {
+        assert_refused(create(seconds, nanos), "actor.policy.delete_after", "use 0s, or");
+    }
+}
+
+#[test]
+fn a_tag_needs_a_scope_and_an_actor_beside_it() {
+    let tag = |scope: ate::TagScope, source_actor| {
+        let status = Some(ate::TagStatus::default());
+        Some(ate::Tag { metadata: metadata("demo", "", 0), status, scope: scope.into(), source_actor })
+    };
+    let create = |scope, source| ate::CreateTagRequest { tag: tag(scope, source) };
+    let (published, source) = (ate::TagScope::Published, reference("demo", "a"));
+    assert_eq!(plainly(create(published, source.clone())).unwrap().tag.unwrap().status, None);
+    assert_refused(create(ate::TagScope::Unspecified, source.clone()), "tag.scope", "required");
+    assert_refused(create(published, None), "tag.source_actor", "required");
+    assert_refused(create(published, reference("other", "a")), "tag.source_actor.atespace", "publish");
+    assert_refused(ate::UpdateTagRequest { tag: tag(published, source) }, "tag.metadata.uid", "required");
+    assert_refused(ate::GetTagRequest { tag: reference("", "a") }, "tag.atespace", "required");
+    assert_refused(ate::DeleteTagRequest::default(), "tag", "required");
+}
+
+#[test]
+fn snapshot_and_tier_requests_are_bounded() {
+    let actor = || reference("demo", "a");
+    let checkpoint = plainly(hibernal::CheckpointActorRequest { actor: actor(), mode: 0 }).unwrap();
+    assert_eq!(checkpoint.mode(), ate::DurabilityMode::Asynchronous);
+    assert_refused(hibernal::RollBackActorRequest { actor: actor(), generation: 0 }, "generation", "above 0");
+
+    let fork = |names| hibernal::ForkActorRequest { actor: actor(), names };
+    let numbered = |count| (0..count).map(|number| format!("c{number}")).collect();
+    plainly(fork(numbered(1000))).unwrap();
+    assert_refused(fork(numbered(0)), "names", "1 to 1000");
+    assert_refused(fork(numbered(1001)), "names", "1 to 1000");
+    assert_refused(fork(vec!["b".into(), "b".into()]), "names[1]", "repeats");
+    assert_refused(fork(vec!["B".into()]), "names[0]", "a-z");
+
+    for tier in [ate::Tier::Unspecified, ate::Tier::Running, ate::Tier::Resident] {
+        assert_refused(
+            hibernal::DemoteActorRequest { actor: actor(), tier: tier.into() },
+            "tier",
+            "TIER_LOCAL",
+        );
+    }
+
+    let hold = |name: &str, seconds| {
+        let duration = Some(prost_types::Duration { seconds, nanos: 0 });
+        hibernal::HoldActorRequest { actor: actor(), name: name.into(), duration }
+    };
+    plainly(hold("job", 0)).and(plainly(hold("job", 86_400))).unwrap();
+    assert_refused(hold("job", 86_401), "duration", "1day");
+    assert_refused(hold("", 1), "name", "required");
+
+    let preview = hibernal::PreviewTemplateChangeRequest { actor: actor(), actor_template: None };
+    assert_refused(preview, "actor_template", "required");
+    plainly(hibernal::RetireRuntimeRequest { name: "guest-0a1b".into() }).unwrap();
+    assert_refused(hibernal::RetireRuntimeRequest { name: "runsc-../a".into() }, "name", "get runtimes");
 }
 
 #[test]

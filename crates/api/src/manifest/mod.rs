@@ -3,6 +3,7 @@
 //! Reading goes from text to a tree of untyped scalars (`tree`), respells what predates v1
 //! (`pre_v1`), and then gives each scalar the type of its field (`typed`).
 
+mod duration;
 mod origin;
 mod pre_v1;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod write;
 
 use std::io::{self, Read};
 
+pub use duration::{DurationError, parse_duration};
 pub use origin::Origin;
 pub use write::{WriteError, to_json, to_yaml};
 

@@ -217,3 +217,19 @@ fn output_can_be_read_back() {
     let list = ate::ListActorTemplatesResponse { actor_templates: vec![template; 2], ..Default::default() };
     assert_eq!(all(&to_yaml(&list).unwrap()), list.actor_templates);
 }
+
+#[test]
+fn durations_are_read_as_people_write_them() {
+    let manifest = |text| format!("policy: {{suspendAfter: {text}}}");
+    for (text, seconds, nanos) in
+        [("0s", 0, 0), ("250ms", 0, 250_000_000), ("30s", 30, 0), ("1h30m", 5400, 0), ("7d", 604_800, 0)]
+    {
+        let template = one(&manifest(text));
+        assert_eq!(template.policy.unwrap().suspend_after, Some(prost_types::Duration { seconds, nanos }));
+        assert_eq!(one(&to_yaml(&template).unwrap()), template);
+    }
+    assert!(refusal(manifest("30")).starts_with("t.yaml:1: policy.suspendAfter: 30 has no unit; write 30s"));
+    for text in ["soon", "-5s", "5M", "''", "99999999999999999999s"] {
+        assert!(refusal(manifest(text)).contains("1h30m"), "{text}");
+    }
+}

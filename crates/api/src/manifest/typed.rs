@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use prost_reflect::{DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MapKey, MessageDescriptor};
 use prost_types::Timestamp;
 
-use super::Mistake;
 use super::tree::{Entry, Node, Value};
+use super::{Mistake, parse_duration};
 use crate::field::Field;
 use crate::proto::descriptor;
 use crate::quantity;
@@ -85,7 +85,11 @@ fn field_value(at: &Field, node: &Node, field: &FieldDescriptor) -> Result<Typed
 fn single(at: &Field, node: &Node, field: &FieldDescriptor) -> Result<Typed, Mistake> {
     let typed = match field.kind() {
         Kind::Message(schema) if schema.full_name() == "google.protobuf.Timestamp" => {
-            timestamp(text(at, node)?, schema)
+            let time = text(at, node)?.parse::<Timestamp>();
+            well_known(time.map_err(|_| "is not a time; write one like 2026-01-31T12:00:00Z"), schema)
+        }
+        Kind::Message(schema) if schema.full_name() == "google.protobuf.Duration" => {
+            well_known(parse_duration(text(at, node)?), schema)
         }
         Kind::Message(schema) => return message(at, node, schema).map(Typed::Message),
         Kind::Enum(values) => enum_number(text(at, node)?, &values).map(Typed::EnumNumber),
@@ -111,10 +115,14 @@ pub fn mismatch(at: &Field, node: &Node, expected: &str) -> Mistake {
     Mistake::new(node.line, at, format_args!("is {found}, but must be {expected}"))
 }
 
-fn timestamp(text: &str, schema: MessageDescriptor) -> Result<Typed, String> {
-    let time: Timestamp = text.parse().map_err(|_| "is not a time; write one like 2026-01-31T12:00:00Z")?;
+/// One of protobuf's own messages, which are written as text.
+fn well_known(
+    parsed: Result<impl prost::Message, impl ToString>,
+    schema: MessageDescriptor,
+) -> Result<Typed, String> {
+    let value = parsed.map_err(|error| error.to_string())?;
     let mut message = DynamicMessage::new(schema);
-    message.transcode_from(&time).map_err(|error| error.to_string())?;
+    message.transcode_from(&value).map_err(|error| error.to_string())?;
     Ok(Typed::Message(message))
 }
 
