@@ -6,7 +6,7 @@
 //! layers/KEY/fs     a lower directory; the key is its diff id, or a hash of the chain that it is made for
 //! layers/KEY/notes  record: what unpacking assumed of lower layers
 //! diff-ids/DIGEST   record: the diff id that a blob was seen to have; the blob and its layer are here
-//! images/DIGEST     record: the layers and configuration of a manifest or an index
+//! images/DIGEST     record: the layers and configuration of a manifest or an index; modified at each use
 //! tags/HASH         record: the digest that an imported name and tag stand for
 //! partial/          downloads to resume
 //! tmp/              pulls and imports in progress, each laid out like this directory
@@ -15,14 +15,16 @@
 //! A record is a line with its checksum, then JSON.
 
 use std::{
+    collections::{HashMap, HashSet},
     fs::{self, File, Permissions},
     io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -58,23 +60,30 @@ impl Shelf {
     }
 }
 
+pub type Item = (Shelf, Digest);
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ImageRecord {
     pub digest: Digest,
     /// Keys, top first.
     pub layers: Vec<Digest>,
     pub config: RunConfig,
+    /// It came only from a registry, so it can be had again.
+    #[serde(default)]
+    pub pulled: bool,
 }
 
 #[derive(Clone)]
 pub struct Cache {
     pub root: PathBuf,
+    /// For each staging directory, the items that its work relies on. See `trim`.
+    pub claims: Arc<Mutex<HashMap<PathBuf, HashSet<Item>>>>,
 }
 
 impl Cache {
     pub fn open(root: &Path) -> Result<Self> {
         fs::create_dir_all(root).on_disk("create", root)?;
-        let cache = Self { root: root.canonicalize().on_disk("open", root)? };
+        let cache = Self { root: root.canonicalize().on_disk("open", root)?, claims: Arc::default() };
         // Layers hold setuid programs that nobody on the host may reach.
         fs::set_permissions(root, Permissions::from_mode(0o700)).on_disk("protect", root)?;
         cache.check_version()?;
@@ -134,8 +143,18 @@ impl Cache {
         digest.map_or(Ok(None), |digest| self.find_digest(digest))
     }
 
+    /// Finding an image counts as using it.
     pub fn find_digest(&self, digest: Digest) -> Result<Option<ImageRecord>> {
-        read_record(&Shelf::Images.item(&self.root, digest))
+        let path = Shelf::Images.item(&self.root, digest);
+        let _no_trim = self.claims.lock();
+        let Some(record) = read_record(&path)? else { return Ok(None) };
+        File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).on_disk("touch", &path)?;
+        Ok(Some(record))
+    }
+
+    pub fn sync(&self, shelf: Shelf) -> Result<()> {
+        let directory = shelf.within(&self.root);
+        File::open(&directory).and_then(|file| file.sync_all()).on_disk("sync", &directory)
     }
 
     pub fn image(&self, name: &str, record: ImageRecord) -> Arc<Image> {

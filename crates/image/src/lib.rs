@@ -16,6 +16,7 @@ mod reference;
 mod registry;
 mod staging;
 mod stream;
+mod trim;
 
 use std::{
     io::Read,
@@ -23,9 +24,10 @@ use std::{
     sync::Arc,
 };
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{cache::Cache, pull::Puller, reference::Reference};
+use crate::{cache::Cache, pull::Puller, reference::Reference, trim::Trimmer};
 pub use crate::{error::Error, registry::download};
 
 #[derive(Clone, Debug, Default)]
@@ -69,13 +71,15 @@ pub struct RunConfig {
 pub struct ImageStore {
     cache: Cache,
     puller: Arc<Puller>,
+    trimmer: Arc<Mutex<Trimmer>>,
 }
 
 impl ImageStore {
     /// Creates the directory if need be and clears away half-done work, except partial downloads.
     pub fn open(dir: &Path, options: Options) -> Result<Self, Error> {
         let cache = Cache::open(dir)?;
-        Ok(Self { puller: Arc::new(Puller::new(cache.clone(), options)), cache })
+        let trimmer = Arc::new(Mutex::new(Trimmer::new(cache.clone())));
+        Ok(Self { puller: Arc::new(Puller::new(cache.clone(), options)), trimmer, cache })
     }
 
     /// Finds the image here by its digest or an imported tag, or else pulls it from its registry.
@@ -98,5 +102,14 @@ impl ImageStore {
     /// `name` replaces the names in the archive. Blocks until the images are on disk.
     pub fn import(&self, archive: impl Read, name: Option<&str>) -> Result<Vec<Arc<Image>>, Error> {
         import::import(&self.cache, archive, name)
+    }
+
+    /// Removes pulled images, least recently used first, until they take at most `budget_bytes`. Blocks.
+    ///
+    /// It spares the digests in `in_use`, whatever was asked for in the last ten minutes, and what a pull
+    /// or an import is building on. Imported images and their layers are neither counted nor removed.
+    pub fn trim(&self, budget_bytes: u64, in_use: &[String]) -> Result<(), Error> {
+        let digests = in_use.iter().filter_map(|reference| reference.parse::<Reference>().ok()?.digest);
+        self.trimmer.lock().trim(budget_bytes, &digests.collect())
     }
 }

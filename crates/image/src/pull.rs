@@ -21,7 +21,7 @@ use crate::{
     manifest::{self, Config, Descriptor, Document, Manifest},
     reference::Reference,
     registry::Repository,
-    staging::{Staging, parallelism},
+    staging::{Source, Staging, parallelism},
 };
 
 const DOWNLOADS_AT_ONCE: usize = 4;
@@ -98,7 +98,7 @@ impl Puller {
         let pull = Pull {
             puller: self,
             repository,
-            staging: Arc::new(Staging::new(&self.cache)?),
+            staging: Arc::new(Staging::new(&self.cache, Source::Registry)?),
             status,
             downloads: Semaphore::new(DOWNLOADS_AT_ONCE),
             unpackers: Arc::new(Semaphore::new(parallelism())),

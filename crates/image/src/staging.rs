@@ -8,10 +8,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustix::fs::{CWD, RenameFlags};
 use tempfile::TempDir;
 
 use crate::{
-    cache::{Cache, ImageRecord, Shelf, read_record, tag_key, write_record},
+    cache::{Cache, ImageRecord, Item, Shelf, read_record, tag_key, write_record},
     digest::Digest,
     error::{Blame, Error, Result},
     layer,
@@ -20,12 +21,19 @@ use crate::{
     reference::Reference,
 };
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Registry,
+    Archive,
+}
+
 pub struct Staging {
     cache: Cache,
+    source: Source,
     directory: TempDir,
     pub budget: Budget,
     /// What the finished images refer to. An archive may hold much else.
-    wanted: Mutex<HashSet<(Shelf, Digest)>>,
+    wanted: Mutex<HashSet<Item>>,
 }
 
 /// How many layers to unpack at once.
@@ -34,12 +42,18 @@ pub fn parallelism() -> usize {
 }
 
 impl Staging {
-    pub fn new(cache: &Cache) -> Result<Self> {
+    pub fn new(cache: &Cache, source: Source) -> Result<Self> {
         let directory = TempDir::new_in(cache.tmp()).on_disk("write in", &cache.tmp())?;
         for shelf in Shelf::ALL.map(|shelf| shelf.within(directory.path())) {
             fs::create_dir(&shelf).on_disk("create", &shelf)?;
         }
-        Ok(Self { cache: cache.clone(), directory, budget: Budget::default(), wanted: Mutex::default() })
+        Ok(Self {
+            cache: cache.clone(),
+            source,
+            directory,
+            budget: Budget::default(),
+            wanted: Mutex::default(),
+        })
     }
 
     /// Where a new item goes.
@@ -52,7 +66,13 @@ impl Staging {
         self.directory.path().join("incoming")
     }
 
+    /// Keeps a trim from removing the item, if it is in the cache now or comes to be.
+    fn claim(&self, item: Item) {
+        self.cache.claims.lock().entry(self.directory.path().into()).or_default().insert(item);
+    }
+
     fn locate(&self, shelf: Shelf, key: Digest) -> PathBuf {
+        self.claim((shelf, key));
         let staged = self.staged(shelf, key);
         if staged.exists() { staged } else { shelf.item(&self.cache.root, key) }
     }
@@ -66,6 +86,7 @@ impl Staging {
     }
 
     fn want(&self, shelf: Shelf, key: Digest) {
+        self.claim((shelf, key));
         self.wanted.lock().insert((shelf, key));
     }
 
@@ -92,12 +113,12 @@ impl Staging {
 
     /// Unpacks a verified blob, unless that was done before, and returns its diff id.
     pub fn unpack(&self, blob: Digest) -> Result<Digest> {
+        let path = self.existing_blob(blob)?;
         if let Some(diff_id) = read_record(&self.locate(Shelf::DiffIds, blob))?
             && self.layer(diff_id).exists()
         {
             return Ok(diff_id);
         }
-        let path = self.existing_blob(blob)?;
         let diff_id =
             self.add_layer(|directory| layer::unpack((blob, &path), directory, None, &self.budget))?;
         write_record(&self.staged(Shelf::DiffIds, blob), &diff_id)?;
@@ -117,7 +138,7 @@ impl Staging {
         let draft = TempDir::new_in(&self.directory).on_disk("write in", self.directory.path())?;
         let key = fill(draft.path())?;
         if !self.layer(key).exists() {
-            move_item(draft.path(), &self.staged(Shelf::Layers, key))?;
+            move_item(draft.path(), &self.staged(Shelf::Layers, key), RenameFlags::empty())?;
         }
         Ok(key)
     }
@@ -135,8 +156,12 @@ impl Staging {
             self.want(Shelf::Layers, diff_id);
         }
         self.want(Shelf::Blobs, manifest.config.digest);
-        let record =
-            ImageRecord { digest: digests[0], layers: layer::compose(self, &layers)?, config: config.run };
+        let record = ImageRecord {
+            digest: digests[0],
+            layers: layer::compose(self, &layers)?,
+            config: config.run,
+            pulled: self.source == Source::Registry,
+        };
         for &digest in digests {
             write_record(&self.staged(Shelf::Images, digest), &ImageRecord { digest, ..record.clone() })?;
             self.want(Shelf::Images, digest);
@@ -155,22 +180,30 @@ impl Staging {
         let root = &self.cache.root;
         rustix::fs::syncfs(File::open(root).on_disk("open", root)?).on_disk("sync", root)?;
         let wanted = self.wanted.lock();
+        // An import's record replaces a pull's and never the reverse, or the only copy could be trimmed.
+        let flags =
+            if self.source == Source::Registry { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
         for shelf in Shelf::ALL {
             for &(_, key) in
                 wanted.iter().filter(|(on, key)| *on == shelf && self.staged(shelf, *key).exists())
             {
-                move_item(&self.staged(shelf, key), &shelf.item(root, key))?;
+                move_item(&self.staged(shelf, key), &shelf.item(root, key), flags)?;
             }
-            let directory = shelf.within(root);
-            File::open(&directory).and_then(|file| file.sync_all()).on_disk("sync", &directory)?;
+            self.cache.sync(shelf)?;
         }
         Ok(())
     }
 }
 
+impl Drop for Staging {
+    fn drop(&mut self) {
+        self.cache.claims.lock().remove(self.directory.path());
+    }
+}
+
 /// If a layer is there already, it is the same and may be mounted, so it stays.
-fn move_item(from: &Path, to: &Path) -> Result<()> {
-    match fs::rename(from, to) {
+fn move_item(from: &Path, to: &Path, flags: RenameFlags) -> Result<()> {
+    match rustix::fs::renameat_with(CWD, from, CWD, to, flags).map_err(io::Error::from) {
         Err(error)
             if matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::AlreadyExists) =>
         {

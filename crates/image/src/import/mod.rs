@@ -24,7 +24,7 @@ use crate::{
     error::{Blame, Error, Result, malformed},
     limits,
     reference::Reference,
-    staging::{Staging, parallelism},
+    staging::{Source, Staging, parallelism},
     stream::{BUFFER_BYTES, Compression, EagerWriter, Inflated, for_each_chunk},
 };
 
@@ -33,7 +33,7 @@ const UNNAMED: &str = "localhost/imported";
 
 pub fn import(cache: &Cache, archive: impl Read, name: Option<&str>) -> Result<Vec<Arc<Image>>> {
     let name = name.map(str::parse::<Reference>).transpose()?;
-    let staging = Staging::new(cache)?;
+    let staging = Staging::new(cache, Source::Archive)?;
     let queue = Queue::default();
     let found = std::thread::scope(|scope| {
         for _ in 0..parallelism() {

@@ -6,4 +6,5 @@ mod import;
 mod listing;
 mod pull;
 mod servers;
+mod trim;
 mod unpack;
