@@ -113,18 +113,37 @@ build_runsc() {
     CGO_ENABLED=0 GOTOOLCHAIN=auto GOBIN=$1 "$go" install "$RUNSC_MODULE" >&2
 }
 
+# install_whole PROGRAM PATH
+install_whole() { as_root install -D "$1" "$2.$$" && as_root mv "$2.$$" "$2"; }
+
 need_runsc() {
     local cached=$CACHE/runsc-$RUNSC_RELEASE/runsc scratch
     if [[ -z ${HIBERNAL_RUNSC:-} && ! -x $cached ]]; then
         scratch=$(mktemp -d)
         if download_runsc "$scratch/runsc" || { rm -f "$scratch/runsc" && build_runsc "$scratch"; }; then
-            as_root install -D "$scratch/runsc" "$cached.$$"
-            as_root mv "$cached.$$" "$cached"
+            install_whole "$scratch/runsc" "$cached"
         fi
         rm -rf "$scratch"
         [[ -x $cached ]] || die "cannot download or build gVisor: set HIBERNAL_RUNSC to a runsc binary"
     fi
     export HIBERNAL_RUNSC=${HIBERNAL_RUNSC:-$cached}
+}
+
+# Sets $HIBERNAL_RUNSC_RELINKED to a second build of gVisor, if Go's cache makes that a matter of seconds.
+offer_relinked_runsc() {
+    local cached=$CACHE/runsc-$RUNSC_RELEASE-relinked/runsc scratch plan
+    if [[ ! -x $cached ]]; then
+        command -v go >/dev/null && [[ -d $(go env GOMODCACHE)/${RUNSC_MODULE/\/runsc/} ]] || return 0
+        local build=(env CGO_ENABLED=0 GOTOOLCHAIN=auto go install -ldflags=-s)
+        # The main package holds the flags, so it is always compiled again.
+        plan=$("${build[@]}" -n "$RUNSC_MODULE" 2>&1) && (($(grep -c '/compile ' <<<"$plan") <= 1)) || return 0
+        say "Linking gVisor again, for the tests of upgrades"
+        scratch=$(mktemp -d)
+        GOBIN=$scratch "${build[@]}" "$RUNSC_MODULE" >&2
+        install_whole "$scratch/runsc" "$cached"
+        rm -rf "$scratch"
+    fi
+    export HIBERNAL_RUNSC_RELINKED=$cached
 }
 
 # What `hibernal up` needs of the machine.

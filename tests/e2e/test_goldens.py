@@ -42,7 +42,7 @@ def test_wakes_use_spares_and_prepared_sandboxes(space):
         return woken_by(ate.WAKE_TIER_SPARE, space.actor(template))
 
     def same_actor():
-        actor.suspend()
+        actor.suspend_to("LOCAL")
         return woken_by(ate.WAKE_TIER_PREPARED, actor)
 
     # Pools fill in the background, so a wake may come too early for them.
@@ -68,7 +68,7 @@ def test_an_actor_that_comes_before_its_golden_waits_for_it(gated, runsc, backgr
     with runsc.gate("before-checkpoint") as reached:
         template = space.template(space.shell(BOOT_ID), wait=False)
         reached()
-        building = gated.api.GetActorTemplate(actor_template=ref(template)).status.golden_snapshot_status
+        building = space.golden_status(template)
         assert building.progress.phase == "snapshotting"
         assert not building.HasField("golden_tag")
         assert template.metadata.uid in names(gated.api.ListActors(atespace=space.name).actors)
@@ -114,7 +114,7 @@ def test_a_failed_build_says_why_and_leaves_nothing(start_server, registry, faul
         assert phrase in golden.error_message
     assert not server.api.ListActors().actors
     until(lambda: not server.sandboxes(), "every sandbox to go")
-    assert not [path for path in server.data_dir.glob("storage/atespaces/**/*") if path.is_file()]
+    assert not server.stored() | server.outbox()
 
 
 def test_a_tcp_probe_waits_for_the_port(space):
@@ -138,13 +138,13 @@ def test_actors_outlive_their_template(server, api, space):
     running, suspended, new = actors = [space.actor(template) for _ in range(3)]
     running.count()
     suspended.count()
-    suspended.suspend()
+    suspended.suspend_to("REMOTE")
     api.DeleteActorTemplate(actor_template=ref(template))
     with refused("FAILED_PRECONDITION"):
         space.actor(template)
     space.template(name=template.metadata.name, golden=False)
 
-    running.suspend()
+    running.suspend_to("REMOTE")
     assert [running.count(), suspended.count(), new.count()] == [2, 2, 1]
     for actor in actors:
         assert actor.sh("cat /root/file") == "golden"
@@ -161,10 +161,11 @@ def test_a_template_in_the_old_spelling_is_built_in_ate_golden(server, space, tm
         echo "$(cat actor-atespace)/$(cat actor-name)" >>/tmp/work
     ) &"""
     command = [f"cmd={word}" for word in ("/bin/sh", "-c", SHELL, "shell", runner)]
+    location = server.data_dir / "storage/snapshots"
     manifest = string.Template((WORKLOADS / "pre-v1-template.yaml").read_text()).substitute(
         ATESPACE=space.name,
         IMAGE=server.image(derive(tmp_path / "runner", [*command, "env=PORT=8080"])),
-        LOCATION=(tmp_path / "snapshots").as_uri(),
+        LOCATION=location.as_uri(),
     )
     server.cli("create", "actor-template", "--wait", "-f", "-", input=manifest)
     template = server.api.GetActorTemplate(actor_template=space.named("storyteller"))
@@ -175,4 +176,4 @@ def test_a_template_in_the_old_spelling_is_built_in_ate_golden(server, space, tm
         work = actor.sh("until [ -s /tmp/work ]; do sleep 0.05; done; cat /tmp/work", port=8080)
         assert work == f"{space.name}/{actor.name}"
     actor.suspend()
-    assert actor.snapshot_directory.is_relative_to(tmp_path / "snapshots")
+    assert actor.snapshot_directory.is_relative_to(location)

@@ -27,7 +27,7 @@ def test_a_template_pulls_its_image_and_starts_it_as_docker_would(space, registr
     assert actor.sh('echo "$FIRST, $SECOND"') == "image, $(FIRST) of the template"
     assert actor.sh("ls -A /srv; ! test -e /etc/nginx") == ""
     assert "Permission denied" in actor.sh("touch mine /data/mine /tmp/mine && touch /etc/mine", check=False)
-    actor.suspend()
+    actor.suspend_to("PACKED")
     assert actor.sh("stat -c %u mine /data/mine /tmp/mine").split() == ["1000"] * 3
 
 

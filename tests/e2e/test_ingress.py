@@ -1,5 +1,6 @@
 """Requests through the gateway into real actors."""
 
+import functools
 import hashlib
 import queue
 import random
@@ -13,7 +14,7 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from rig.api import refused
+from rig.api import ate, refused
 from rig.atespace import MIB
 from rig.paths import WORKLOADS
 from rig.waiting import PATIENCE, until
@@ -42,6 +43,11 @@ def client(request, server, app):
     with server.gateway_client(http1=not http2, http2=http2, event_hooks={"response": [check_version]}) as it:
         it.headers.update(app.target)
         yield it
+
+
+def ways_to_suspend(actor):
+    """For a loop whose turns find the actor new, resident and restored."""
+    return [actor.suspend, lambda: actor.suspend_to("LOCAL"), actor.suspend]
 
 
 def routing(actor):
@@ -84,19 +90,31 @@ def test_server_sent_events_arrive_one_by_one(client, app):
 
 def test_a_websocket_wakes_the_actor(server, app):
     url = server.config["gateway"].replace("http", "ws") + "/echo"
-    for _ in range(2):
+    for put_away in ways_to_suspend(app):
         with connect(url, additional_headers=routing(app), proxy=None, open_timeout=PATIENCE) as websocket:
             for message in (b"abc", random.Random(2).randbytes(500_000)):
                 websocket.send(message)
                 assert websocket.recv(PATIENCE) == message[::-1]
-        app.suspend()
+        put_away()
+
+
+def test_a_websocket_stays_open_across_checkpoints_and_forks(server, app):
+    url = server.config["gateway"].replace("http", "ws") + "/echo"
+    with connect(url, additional_headers=routing(app), proxy=None, open_timeout=PATIENCE) as websocket:
+        for save in (app.checkpoint, app.checkpoint, lambda: app.fork("fork")):
+            websocket.send(b"before")
+            save()
+            websocket.send(b"after")
+            assert [websocket.recv(PATIENCE) for _ in range(2)] == [b"erofeb", b"retfa"]
+    app.revert()
+    assert app.request(path="/count").json() == 1
 
 
 def test_grpc_streams_both_ways_with_trailers(server, app):
     metadata = [*routing(app).items(), ("hibernal-port", "50051")]
     with grpc.insecure_channel(server.config["gateway"].removeprefix("http://")) as channel:
         chat = channel.stream_stream("/test.Echo/Chat")
-        for _ in range(2):
+        for put_away in ways_to_suspend(app):
             outbox = queue.Queue()
             call = chat(iter(outbox.get, None), metadata=metadata, timeout=PATIENCE)
             for word in (b"one", b"two"):
@@ -105,14 +123,15 @@ def test_grpc_streams_both_ways_with_trailers(server, app):
             outbox.put(None)
             assert list(call) == []
             assert ("farewell", "bye") in call.trailing_metadata()
-            app.suspend()
+            put_away()
         with refused("OUT_OF_RANGE", "nothing to say"):
             list(chat(iter([b""]), metadata=metadata, timeout=PATIENCE))
 
 
 def test_many_requests_wake_an_actor_once(app, background):
     def versions_spent(wake):
-        before = app.suspend().actor.metadata.version
+        before = app.suspend("SYNCHRONOUS").actor.metadata.version
+        app.evict("LOCAL")
         return wake(), app.get().metadata.version - before
 
     def crowd():
@@ -124,12 +143,19 @@ def test_many_requests_wake_an_actor_once(app, background):
     assert versions_spent(crowd) == (list(range(1, 41)), of_one_wake)
 
 
-def test_suspends_under_load_lose_and_repeat_no_request(app, background):
+@pytest.mark.parametrize("wake", ["RESIDENT", "UNPREPARED"])
+def test_suspends_under_load_lose_and_repeat_no_request(request, start_server, background, wake):
+    if wake == "RESIDENT":
+        app = request.getfixturevalue("app")
+        count = functools.partial(app.request, path="/count")
+    else:
+        app = start_server("--pool-memory", "0").shared.actor()
+        count = functools.partial(app.send, "echo $((count += 1))")
     stop, counts = threading.Event(), []
 
     def load():
         while not stop.is_set():
-            reply = app.request(path="/count")
+            reply = count()
             assert reply.status_code == 200, reply.text
             counts.append(reply.json())
 
@@ -145,6 +171,7 @@ def test_suspends_under_load_lose_and_repeat_no_request(app, background):
         each.result()
     assert sorted(counts) == list(range(1, len(counts) + 1))
     assert app.status.last_assigned_generation == 11
+    assert ate.WakeTier.Name(app.status.last_wake.tier) == f"WAKE_TIER_{wake}"
 
 
 def test_a_suspend_lets_open_requests_finish(server, app, background):
@@ -199,6 +226,6 @@ def test_connect_reaches_other_ports_over_tls(start_server):
             return reply
 
         assert exchange("CONNECT", "any:9000", routing(actor)).status == 200
-        for _ in range(2):
+        for put_away in ways_to_suspend(actor):
             assert exchange("GET", "/readyz", {}).read() == b"ok\n"
-            actor.suspend()
+            put_away()

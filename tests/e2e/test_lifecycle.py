@@ -19,7 +19,7 @@ def crash(actor):
 def settled(request, actor):
     """An actor with a snapshot in which the count is 1, in each state that lasts."""
     actor.count()
-    actor.suspend()
+    actor.suspend("SYNCHRONOUS")
     if request.param != "SUSPENDED":
         assert actor.count() == 2
     if request.param == "CRASHED":
@@ -37,7 +37,7 @@ def test_resume_and_suspend_may_be_repeated(actor):
     assert first.actor == second.actor == actor.get()
     assert actor.state == "RUNNING"
 
-    first, second = actor.suspend().actor, actor.suspend().actor
+    first, second = actor.suspend("SYNCHRONOUS").actor, actor.suspend().actor
     assert first == second == actor.get()
     assert actor.state == "SUSPENDED"
     assert not first.status.HasField("worker_assignment")
@@ -74,8 +74,9 @@ def test_delete_works_from_every_state_and_frees_the_name(server, space, settled
     with refused("NOT_FOUND"):
         settled.get()
     assert settled.request().status_code == 404
-    kept = [*server.data_dir.glob("storage/atespaces/*/actors/*"), *server.data_dir.glob("logs/*")]
-    assert settled.uid not in [path.name for path in kept]
+    assert not (server.data_dir / "logs" / settled.uid).exists()
+    stored = server.data_dir / "storage/atespaces" / space.name / "actors" / settled.uid
+    until(lambda: not stored.exists(), "its snapshots to be collected")
 
     successor = space.actor(name=settled.name)
     assert successor.uid != settled.uid

@@ -32,8 +32,10 @@ def test_following_goes_on_across_suspends_and_ends_with_the_actor(actor):
     actor.sh("echo 0 >&3")
     followed = actor.log_lines(follow=True)
     assert next(followed).text == b"0\n"
-    for number in (1, 2):
+    for number in (1, 2, 3):
         actor.suspend()
+        if number != 2:
+            actor.evict("LOCAL")
         actor.sh(f"echo {number} >&3")
         assert next(followed).text == b"%d\n" % number
     actor.delete()

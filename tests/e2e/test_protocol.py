@@ -16,7 +16,8 @@ from rig.layouts import archive
 from rig.paths import IMAGES
 
 CONTROL = "substrate.ateapi.v1.Control"
-NOT_SERVED = {name for name in METHODS if any(word in name for word in ("Tag", "Policy", "Jwt"))}
+NOT_SERVED = {name for name in METHODS if any(word in name for word in ("Policy", "Jwt"))}
+NEED_NO_FIELD = {name for name in METHODS if name.startswith("List")} | {"RotateSnapshotKey"}
 
 
 def call_raw(api, path, request):
@@ -44,8 +45,24 @@ def test_every_served_rpc_answers(start_server):
     assert api.ListWorkerActorAssignments(worker=worker).actor_assignments[0].actor_uid == actor.uid
     actor.sh("echo working >&3")
     actor.wait_for_log("working")
+    assert actor.hold(60).status.holds
+    assert actor.demote("FROZEN").status.tier == ate.TIER_FROZEN
+    generation = actor.checkpoint().status.last_assigned_generation
+    assert actor.roll_back(generation).status.last_assigned_generation > generation
     assert actor.revert().actor.status.state == ate.ACTOR_STATE_SUSPENDED
     assert actor.suspend().actor.status.state == ate.ACTOR_STATE_SUSPENDED
+    preview = api.PreviewTemplateChange(actor=actor.ref, actor_template=ref(template))
+    assert preview.fidelity == ate.SNAPSHOT_FIDELITY_MEMORY
+    [fork] = actor.fork("fork")
+    assert fork.delete().metadata.name == "fork"
+    tag = api.UpdateTag(tag=api.GetTag(tag=ref(actor.tag())))
+    assert tag in api.ListTags().tags
+    assert api.DeleteTag(tag=ref(tag)).metadata.uid == tag.metadata.uid
+
+    assert api.RotateSnapshotKey().rewrapped > 0
+    for runtime in api.ListRuntimes().runtimes:
+        with refused("FAILED_PRECONDITION"):
+            api.RetireRuntime(name=runtime.name)
 
     assert api.GetWorker(worker=worker) in api.ListWorkers().workers
     other = api.GetWorker(worker=worker)
@@ -62,7 +79,7 @@ def test_every_served_rpc_answers(start_server):
 
 
 def test_the_other_rpcs_say_they_are_unimplemented(api):
-    assert len(NOT_SERVED) == 17
+    assert len(NOT_SERVED) == 12
     for rpc in NOT_SERVED:
         with refused("UNIMPLEMENTED"):
             getattr(api, rpc)()
@@ -126,7 +143,7 @@ def test_unknown_fields_are_refused_at_any_depth(api, space):
     assert not api.ListActorTemplates(atespace=space.name).actor_templates
 
 
-@pytest.mark.parametrize("rpc", sorted(n for n in METHODS.keys() - NOT_SERVED if not n.startswith("List")))
+@pytest.mark.parametrize("rpc", sorted(METHODS.keys() - NOT_SERVED - NEED_NO_FIELD))
 def test_an_empty_request_is_invalid(api, rpc):
     with refused("INVALID_ARGUMENT"):
         call_raw(api, path_of(rpc), b"")
@@ -184,7 +201,9 @@ def test_a_preview_field_needs_the_flag_and_the_header(space, start_server, tmp_
     agreed = [("ate-preview-allowed", "true")]
     with refused("INVALID_ARGUMENT", "--preview"):
         create(space, headers=agreed)
-    previewing = Atespace(start_server("--preview", "PerTemplateSnapshotLocation"))
+    previewing = Atespace(
+        start_server("--preview", "PerTemplateSnapshotLocation", "--allow-storage", tmp_path.as_uri())
+    )
     with refused("INVALID_ARGUMENT", "ate-preview-allowed"):
         create(previewing)
 

@@ -116,7 +116,7 @@ def test_every_write_raises_the_version(api, actor):
     versions = [actor.get().metadata.version]
     versions.append(actor.resume().actor.metadata.version)
     versions.append(api.UpdateActor(actor=actor.get()).metadata.version)
-    versions.append(actor.suspend().actor.metadata.version)
+    versions.append(actor.suspend("SYNCHRONOUS").actor.metadata.version)
     assert versions == sorted(set(versions))
     assert actor.get().metadata.version == versions[-1]
 

@@ -104,7 +104,8 @@ def test_a_kill_during_a_suspend_loses_nothing(gated, runsc, background, gate):
     assert_only_running_actors_hold_sandboxes(gated)
     actor.suspend()
     assert actor.count() == 43
-    until(lambda: len(list(actor.snapshot_directory.parent.iterdir())) == 1, "the unfinished snapshot to go")
+    actor.wait_for_upload()
+    until(lambda: len(actor.manifests()) == 1 and not gated.outbox(), "the unfinished snapshot to go")
 
 
 @pytest.mark.parametrize("gate", ["after-create", "before-restore"])

@@ -37,7 +37,7 @@ def test_system_info_is_read_only_and_has_no_newline(actor):
     assert actor.send("cat /run/ate/name").text == actor.name
     for attempt in ("echo x >/run/ate/name", "touch /run/ate/new"):
         assert actor.send(attempt).headers["exit-status"] != "0"
-    actor.suspend()
+    actor.suspend_to("PACKED")
     assert actor.sh("cat /run/ate/uid") == actor.uid
 
 
@@ -54,7 +54,7 @@ def test_two_containers_share_loopback_and_volumes_but_not_roots(space):
         assert actor.sh(ask_side) == f"side {count}"
         assert actor.sh("cat /root/me /data/note", port=81).split() == ["side", "shared"]
         assert actor.sh("cat /root/me") == "main"
-        actor.suspend()
+        actor.suspend_to("PACKED")
 
     actor.send("exit 9", port=81)
     report = actor.wait_for("CRASHED").crash
@@ -94,7 +94,7 @@ def test_root_can_install_packages_with_tools_from_an_image_volume(server, space
         dpkg-deb -Znone --build . /tmp/whoami.deb
         dpkg --install /tmp/whoami.deb
     )""")
-    actor.suspend()
+    actor.suspend_to("PACKED")
     assert actor.sh("dpkg-query --show --showformat '${Status}' whoami") == "install ok installed"
     assert actor.sh("stat -c %U /data") == "service"
     assert actor.sh("su service -c 'id -un; id-as-root -un'").split() == ["service", "root"]
@@ -132,7 +132,7 @@ def test_disk_is_limited(space, directory):
     size = int(actor.sh(f"stat -c %s {directory}/fill"))
     assert 16 * MIB < size <= 32 * MIB
 
-    actor.suspend()
+    actor.suspend_to("PACKED")
     assert int(actor.sh(f"stat -c %s {directory}/fill")) == size
     assert "No space left" in actor.sh(fill, check=False)
     actor.sh(f"rm {directory}/fill && echo room >{directory}/again")
@@ -150,10 +150,10 @@ def outside():
 
 def test_nothing_gets_out(actor, outside):
     port = outside[0].getsockname()[1]
-    for _ in range(2):
+    for put_away in (actor.suspend, lambda: actor.suspend_to("LOCAL"), actor.suspend):
         assert "refused" in actor.sh(f"echo hello | nc -w 5 {OUTSIDE} {port}", check=False)
         actor.sh(f"timeout 0.3 tftp -g -r hello -l /dev/null {OUTSIDE} {port}", check=False)
-        actor.suspend()
+        put_away()
     assert select.select(outside, [], [], 0)[0] == []
 
     # The same sockets do hear a sender that is not in a sandbox.

@@ -1,11 +1,15 @@
 """One actor, as the API and the gateway show it. A handle outlives restarts of its server."""
 
 import subprocess
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlparse
 
-from rig.api import ate, ref
+from rig.api import ate, policy, ref, unless_aborted
+from rig.snapshots import is_stored, uri
 from rig.waiting import until
+
+BALLAST = "/dev/shm/ballast /root/ballast /data/ballast"
 
 
 class Actor:
@@ -27,6 +31,14 @@ class Actor:
     def state(self):
         return ate.ActorState.Name(self.status.state).removeprefix("ACTOR_STATE_")
 
+    @property
+    def tier(self):
+        return ate.Tier.Name(self.status.tier).removeprefix("TIER_")
+
+    def wait_for_upload(self):
+        """Returns the newest snapshot once it is in storage."""
+        return until(lambda: is_stored(newest := self.status.snapshots[-1]) and newest, "the upload")
+
     def wait_for(self, *states):
         until(lambda: self.state in states, f"{self.name} to be {' or '.join(states)}")
         return self.status
@@ -34,8 +46,41 @@ class Actor:
     def resume(self, **options):
         return self.server.api.ResumeActor(actor=self.ref, **options)
 
-    def suspend(self, **options):
-        return self.server.api.SuspendActor(actor=self.ref, **options)
+    def suspend(self, mode="UNSPECIFIED", **options):
+        """Its sandbox may stay resident, so that the next wake restores nothing."""
+        return self.server.api.SuspendActor(
+            actor=self.ref, options={"mode": f"DURABILITY_MODE_{mode}"}, **options
+        )
+
+    def suspend_to(self, tier):
+        self.suspend()
+        self.evict(tier)
+
+    def demote(self, tier):
+        return self.server.api.DemoteActor(actor=self.ref, tier=f"TIER_{tier}")
+
+    def evict(self, tier):
+        if tier == "REMOTE":
+            self.wait_for_upload()
+        self.demote(tier)
+
+    def checkpoint(self, mode="UNSPECIFIED"):
+        return self.server.api.CheckpointActor(actor=self.ref, mode=f"DURABILITY_MODE_{mode}")
+
+    def roll_back(self, generation):
+        return self.server.api.RollBackActor(actor=self.ref, generation=generation)
+
+    def fork(self, *names):
+        return [
+            Actor(self.server, it) for it in self.server.api.ForkActor(actor=self.ref, names=names).actors
+        ]
+
+    def tag(self, name="tag", scope="ATESPACE", **fields):
+        tag = {"metadata": self.ref | {"name": name}, "scope": f"TAG_SCOPE_{scope}", "source_actor": self.ref}
+        return self.server.api.CreateTag(tag=tag | fields)
+
+    def hold(self, seconds, name="hold"):
+        return self.server.api.HoldActor(actor=self.ref, name=name, duration=timedelta(seconds=seconds))
 
     def revert(self):
         return self.server.api.RevertActor(actor=self.ref)
@@ -43,10 +88,23 @@ class Actor:
     def delete(self, **guards):
         return self.server.api.DeleteActor(actor=self.ref, options=guards)
 
+    def update(self, **fields):
+        """Tries again if the server has written meanwhile, as it does when an upload ends."""
+
+        def attempt():
+            record = self.get()
+            for name in fields:
+                record.ClearField(name)
+            record.MergeFrom(ate.Actor(**fields))
+            return unless_aborted(self.server.api.UpdateActor, actor=record)
+
+        return until(attempt, "an update")
+
     def change_template(self, template):
-        record = self.get()
-        record.actor_template.CopyFrom(ate.ObjectRef(**ref(template)))
-        return self.server.api.UpdateActor(actor=record)
+        return self.update(actor_template=ref(template))
+
+    def set_policy(self, **fields):
+        return self.update(policy=policy(**fields))
 
     def request(self, method="GET", path="/readyz", port=None, headers=None, **options):
         routing = self.target | ({"hibernal-port": str(port)} if port else {})
@@ -67,6 +125,21 @@ class Actor:
         """Adds one to a number that only the workload's memory holds."""
         return int(self.sh("echo $((count += 1))"))
 
+    def mark(self, word):
+        """Puts a word in each layer: memory, the root file system and the durable directory."""
+        self.sh(f"memory={word}; echo {word} >/root/file; echo {word} >/data/file")
+
+    def marks(self):
+        """The word in each layer, empty where there is none."""
+        return self.sh('echo "$memory,$(cat /root/file 2>&-),$(cat /data/file 2>&-)"').split(",")
+
+    def fill(self, mib):
+        """Puts this much of random bytes in each layer."""
+        self.sh(f"for file in {BALLAST}; do head -c {mib}m /dev/urandom >$file; done")
+
+    def ballast(self):
+        return self.sh(f"md5sum {BALLAST}")
+
     def log_lines(self, **fields):
         return (
             line for batch in self.server.api.StreamLogs(actor=self.ref, **fields) for line in batch.lines
@@ -80,8 +153,11 @@ class Actor:
 
     @property
     def snapshot_directory(self):
-        [snapshot] = self.status.snapshots
-        return Path(urlparse(snapshot.durable_snapshot.object.snapshot_uri).path)
+        return Path(urlparse(uri(self.wait_for_upload())).path)
+
+    def manifests(self):
+        """Of its own snapshots in the default storage."""
+        return [file for file in self.server.stored() if self.uid in file.parts and file.name == "manifest"]
 
     @property
     def sandbox(self):

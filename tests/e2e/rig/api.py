@@ -1,6 +1,7 @@
 """A gRPC client that grpcio-tools generates from the protos, sharing no code with the server."""
 
 import contextlib
+from datetime import timedelta
 
 import grpc
 import pytest
@@ -51,16 +52,31 @@ def ref(resource):
     return {"atespace": resource.metadata.atespace, "name": resource.metadata.name}
 
 
+def policy(**fields):
+    """Its times are in seconds."""
+    is_time = ("_after", "_every")
+    return {name: timedelta(seconds=it) if name.endswith(is_time) else it for name, it in fields.items()}
+
+
 def names(resources):
     return [resource.metadata.name for resource in resources]
 
 
+def unless_aborted(call, **fields):
+    """The reply, or None if the call should be tried again."""
+    try:
+        return call(**fields)
+    except grpc.RpcError as error:
+        if error.code() != grpc.StatusCode.ABORTED:
+            raise
+
+
 @contextlib.contextmanager
 def refused(code, *phrases):
-    """Expects a gRPC error with this code, whose text holds every phrase."""
+    """Expects a gRPC error with this code, or one of a tuple, whose text holds every phrase."""
     with pytest.raises(grpc.RpcError) as caught:
         yield
     details = caught.value.details()
-    assert caught.value.code().name == code, details
+    assert caught.value.code().name in (code if isinstance(code, tuple) else [code]), details
     for phrase in phrases:
         assert phrase in details

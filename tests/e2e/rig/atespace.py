@@ -1,9 +1,10 @@
 """Making templates and actors with few words."""
 
 import itertools
+from functools import partial
 
 from rig.actor import Actor
-from rig.api import ref
+from rig.api import ref, unless_aborted
 from rig.paths import WORKLOADS
 from rig.waiting import until
 
@@ -70,12 +71,14 @@ class Atespace:
             assert self.golden(template).error_message == ""
         return template
 
+    def golden_status(self, template):
+        return self.server.api.GetActorTemplate(actor_template=ref(template)).status.golden_snapshot_status
+
     def golden(self, template):
         """The status of a golden build once it has ended, either way."""
 
         def ended():
-            status = self.server.api.GetActorTemplate(actor_template=ref(template)).status
-            golden = status.golden_snapshot_status
+            golden = self.golden_status(template)
             return golden if golden.HasField("golden_tag") or golden.error_message else None
 
         return until(ended, "the golden build")
@@ -96,7 +99,8 @@ class Atespace:
         for template in api.ListActorTemplates(atespace=self.name).actor_templates:
             api.DeleteActorTemplate(actor_template=ref(template))
         for actor in api.ListActors(atespace=self.name).actors:
-            print(
-                actor.metadata.name, actor.status.crash, actor.status.last_wake
-            )  # Shown if the test failed.
-            api.DeleteActor(actor=ref(actor))
+            # Shown if the test failed.
+            print(actor.metadata.name, actor.status.crash, actor.status.last_wake)
+            until(partial(unless_aborted, api.DeleteActor, actor=ref(actor)), "its policy's operation to end")
+        for tag in api.ListTags(atespace=self.name).tags:
+            api.DeleteTag(tag=ref(tag))

@@ -11,6 +11,10 @@ hold() {{
     while [ -e "{gates}/$1-$verb" ]; do : >"{gates}/$1-$verb.reached"; sleep 0.02; done
 }}
 [ ! -e "{gates}/fail-$verb" ] || exit 1
+if [ "$verb" = cpu-features ] && [ -e "{gates}/fewer-cpu-features" ]; then
+    "{runsc}" "$@" | cut -d, -f2-
+    exit
+fi
 hold before
 [ -e "{gates}/after-$verb" ] || exec "{runsc}" "$@"
 "{runsc}" "$@" || exit
@@ -27,7 +31,10 @@ class GatedRunsc:
 
     @contextlib.contextmanager
     def gate(self, name):
-        """`name` is before-VERB, after-VERB or fail-VERB. Yields a function that waits for a held command."""
+        """`name` is before-VERB, after-VERB, fail-VERB or fewer-cpu-features.
+
+        Yields a function that waits for a held command.
+        """
         gate, reached = self.gates / name, self.gates / f"{name}.reached"
         reached.unlink(missing_ok=True)
         gate.touch()

@@ -15,6 +15,7 @@ from rig import leftovers
 from rig.api import Api
 from rig.atespace import Atespace
 from rig.paths import BINARY, IMAGES
+from rig.snapshots import file_sizes
 from rig.waiting import PATIENCE, until
 
 
@@ -25,16 +26,32 @@ def up_command(data_dir, *flags, binary=BINARY, api="127.0.0.1:0", gateway="127.
 class Server:
     """Its log goes to the captured output of whichever test is running."""
 
-    def __init__(self, data_dir, *flags):
+    def __init__(self, data_dir, *flags, env=None):
         self.data_dir = data_dir
         self.flags = flags
+        self.binary = BINARY
+        # It has no cloud credentials but those that a test gives it.
+        ours = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "GOOGLE_"))}
+        self._up_env = (
+            ours | {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull} | (env or {})
+        )
         self.config_file = data_dir / "client.json"
         self.process = None
         self._images = {}
 
+    def _up(self, run, **options):
+        command = up_command(self.data_dir, *self.flags, binary=self.binary)
+        return run(command, env=self._up_env, stdin=subprocess.DEVNULL, **options)
+
+    def refusal(self):
+        """Why it does not start."""
+        done = self._up(subprocess.run, capture_output=True, text=True, timeout=PATIENCE)
+        assert done.returncode == 1, done.stderr
+        return done.stderr
+
     def start(self):
         self.config_file.unlink(missing_ok=True)
-        self.process = subprocess.Popen(up_command(self.data_dir, *self.flags), stdin=subprocess.DEVNULL)
+        self.process = self._up(subprocess.Popen)
         until(lambda: self.config_file.exists() or self.process.poll() is not None, "the server to start")
         assert self.process.poll() is None, "the server did not start"
         self.config = json.loads(self.config_file.read_text())
@@ -61,6 +78,12 @@ class Server:
 
     def kill(self):
         self.stop(signal.SIGKILL)
+
+    def restart(self, without_cache=False):
+        self.stop()
+        if without_cache:
+            shutil.rmtree(self.data_dir / "cache")
+        self.start()
 
     def assert_left_nothing(self):
         # The kernel lets go of loop devices a moment after their last user.
@@ -114,3 +137,13 @@ class Server:
 
     def sandboxes(self):
         return list((self.data_dir / "sandboxes").iterdir())
+
+    def stored(self, atespace=""):
+        """The objects in its default storage."""
+        return file_sizes(self.data_dir / "storage/atespaces" / atespace)
+
+    def cached(self, part):
+        return file_sizes(self.data_dir / "cache" / part)
+
+    def outbox(self):
+        return file_sizes(self.data_dir / "outbox")

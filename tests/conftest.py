@@ -1,4 +1,4 @@
-"""Run these with `scripts/test e2e [PYTEST ARGUMENTS]`, which gives them namespaces of their own."""
+"""Run these with `scripts/test e2e|snapshots [PYTEST ARGUMENTS]`, which gives them their own namespaces."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from rig.server import Server  # noqa: E402
 def pytest_sessionstart():
     has_routes = len(Path("/proc/net/route").read_text().splitlines()) > 1
     if os.geteuid() != 0 or has_routes:
-        raise pytest.UsageError("these tests need root and their own namespaces: run `scripts/test e2e`")
+        raise pytest.UsageError("these tests need root and their own namespaces: run `scripts/test`")
 
 
 @pytest.fixture(scope="session")
@@ -53,8 +53,8 @@ def start_server(tmp_path):
     """Starts a server of this test's own, with the given flags."""
     with contextlib.ExitStack() as servers:
 
-        def start(*flags):
-            server = servers.enter_context(Server(tmp_path / unique("data"), *flags))
+        def start(*flags, **options):
+            server = servers.enter_context(Server(tmp_path / unique("data"), *flags, **options))
             server.start()
             return server
 
