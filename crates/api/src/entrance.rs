@@ -27,7 +27,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const OPEN: usize = 1;
 /// Set once anyone has waited for a drain; until then the last pass has nobody to tell.
 const WATCHED: usize = 2;
-const ONE_PASS: usize = 4;
+/// Set by each admission, and cleared by whoever asks.
+const USED: usize = 4;
+const ONE_PASS: usize = 8;
 
 /// Makes a TCP socket in the network of one sandbox, and says which address to connect it to.
 ///
@@ -52,7 +54,7 @@ pub trait Waker: Send + Sync + 'static {
 
 /// The way into one running instance of an actor.
 pub struct Entrance {
-    /// `OPEN` and `WATCHED`, plus `ONE_PASS` for each pass.
+    /// `OPEN`, `WATCHED` and `USED`, plus `ONE_PASS` for each pass.
     state: AtomicUsize,
     changed: Notify,
     cut: Latch,
@@ -95,9 +97,15 @@ impl Entrance {
     }
 
     pub fn admit(self: &Arc<Self>) -> Option<Pass> {
-        let enter = |state| (state & OPEN != 0 && !self.cut.is_set()).then_some(state + ONE_PASS);
+        let enter = |state| (state & OPEN != 0 && !self.cut.is_set()).then_some((state | USED) + ONE_PASS);
         self.state.fetch_update(SeqCst, SeqCst, enter).ok()?;
         Some(Pass(self.clone()))
+    }
+
+    /// Whether a pass is out, or has been since the last call.
+    pub fn was_used(&self) -> bool {
+        let keep_if_in_use = |state| (state < ONE_PASS).then_some(state & !USED);
+        self.state.fetch_update(SeqCst, SeqCst, keep_if_in_use).unwrap_or_else(|state| state) >= USED
     }
 
     /// Waits until no pass is left, or until a cut has made them void. The caller bounds the wait.
@@ -171,7 +179,7 @@ impl Clone for Pass {
 
 impl Drop for Pass {
     fn drop(&mut self) {
-        if self.0.state.fetch_sub(ONE_PASS, SeqCst) & !OPEN == ONE_PASS | WATCHED {
+        if self.0.state.fetch_sub(ONE_PASS, SeqCst) & !(OPEN | USED) == ONE_PASS | WATCHED {
             self.0.changed.notify_waiters();
         }
     }

@@ -4,6 +4,8 @@
 
 pub mod child;
 pub mod loop_device;
+#[cfg(feature = "memmap2")]
+pub mod mapping;
 pub mod namespace;
 #[cfg(feature = "tokio")]
 pub mod process;

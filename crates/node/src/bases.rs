@@ -8,54 +8,50 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::Result;
-use hibernal_sandbox::{Spec, Tree};
-use hibernal_snapshot::Snapshot;
+use anyhow::{Context, Result};
+use hibernal_api::node::SnapshotRef;
+use hibernal_api::weak_map::WeakMap;
+use hibernal_sandbox::{Spec, blocking};
 use hibernal_snapshot::tree::Target;
-use parking_lot::Mutex;
+use hibernal_snapshot::{Vault, id_of};
+use tokio::sync::Mutex;
 
 pub struct Bases {
     dir: PathBuf,
-    changing: Mutex<()>,
+    locks: WeakMap<PathBuf, Mutex<()>>,
 }
 
 impl Bases {
     pub fn open(dir: PathBuf) -> io::Result<Self> {
         hibernal_sandbox::create_private_dir(&dir)?;
-        Ok(Self { dir, changing: Mutex::default() })
+        Ok(Self { dir, locks: WeakMap::default() })
     }
 
-    pub fn layer(&self, golden_id: &str, container: &str) -> PathBuf {
-        self.dir.join(golden_id).join(Tree::Rootfs(container).name())
-    }
-
-    pub fn has(&self, golden_id: &str) -> bool {
-        self.dir.join(golden_id).exists()
-    }
-
-    /// Blocks.
-    pub fn unpack(&self, golden_id: &str, golden: &Snapshot, containers: &[String]) -> Result<()> {
-        let _changing = self.changing.lock();
-        if self.has(golden_id) {
-            return Ok(());
+    /// The directory of each of the golden snapshot's `roots`.
+    pub async fn layers(&self, vault: &Arc<Vault>, golden: &SnapshotRef, roots: &[String]) -> Result<Vec<PathBuf>> {
+        let base = self.path(&golden.uri);
+        let lock = self.locks.get_or(base.clone(), Mutex::default);
+        let _changing = lock.lock().await;
+        if !base.exists() {
+            let (golden, staged) = (vault.open(golden).await?, Arc::new(tempfile::tempdir_in(&self.dir)?));
+            for name in roots {
+                let tree = golden.stage(name).await?.with_context(|| format!("it has no tree {name}"))?;
+                let (staged, name) = (staged.clone(), name.clone());
+                let unpack = move || {
+                    fs::create_dir(staged.path().join(&name))?;
+                    tree.unpack(File::open(staged.path().join(name))?.as_fd(), Target::Empty, None)
+                };
+                blocking(unpack).await?;
+            }
+            fs::rename(staged.path(), &base)?;
         }
-        let staged = tempfile::tempdir_in(&self.dir)?;
-        for name in containers.iter().map(|container| Tree::Rootfs(container).name()) {
-            let root = staged.path().join(&name);
-            fs::create_dir(&root)?;
-            golden.unpack(&name, File::open(root)?.as_fd(), Target::Empty)?;
-        }
-        Ok(fs::rename(staged.keep(), self.dir.join(golden_id))?)
+        Ok(roots.iter().map(|name| base.join(name)).collect())
     }
 
-    /// Blocks.
-    pub fn remove(&self, golden_id: &str) -> io::Result<()> {
-        if self.has(golden_id) {
-            let _changing = self.changing.lock();
-            fs::remove_dir_all(self.dir.join(golden_id))?;
-        }
-        Ok(())
+    pub fn path(&self, golden_uri: &str) -> PathBuf {
+        self.dir.join(id_of(golden_uri))
     }
 
     pub fn keep_only<'a>(&self, in_use: impl Iterator<Item = &'a Spec>) -> io::Result<()> {

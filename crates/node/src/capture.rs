@@ -1,81 +1,102 @@
 //! Taking a snapshot: memory and files at one instant, while the sandbox is paused.
 
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use hibernal_api::ate::SnapshotFidelity;
+use hibernal_api::node::{CaptureRequest, Captured};
 use hibernal_sandbox::blocking;
-use hibernal_snapshot::{Snapshot, Writer};
+use hibernal_snapshot::{Writer, Written};
 
 use crate::LocalNode;
 use crate::instance::Running;
 use crate::launch::are_few;
-use crate::machine::snapshot_dir;
+use crate::pool::LastCapture;
 
 impl LocalNode {
-    pub(crate) async fn take_snapshot(
-        &self,
-        running: &Running,
-        uri: &str,
-        fidelity: SnapshotFidelity,
-    ) -> Result<()> {
-        let (started, dir) = (Instant::now(), snapshot_dir(uri)?);
-        running.held.store(true, SeqCst);
-        running.entrance.close();
-        // Requests that outlast this are cut when the instance stops.
-        let _ = tokio::time::timeout(self.drain_timeout, running.entrance.drained()).await;
-
-        match self.write(running, &dir, fidelity).await {
-            Ok(snapshot) => {
-                let is_large = !are_few(snapshot.manifest().trees.values().copied());
-                // With less than that, the disk would bring back files that the snapshot does not hold.
-                let has_roots = fidelity >= SnapshotFidelity::Rootfs;
-                *running.worth_parking.lock() = (is_large && has_roots).then(|| uri.to_owned());
-                running.recorder.tell(format_args!("saved in {:.1?} ({fidelity:?})", started.elapsed()));
-                Ok(())
-            }
+    pub(crate) async fn take_snapshot(&self, running: &Running, request: CaptureRequest) -> Result<Captured> {
+        let started = Instant::now();
+        if request.is_last {
+            running.entrance.close();
+            // Requests that outlast this are cut when the instance stops.
+            let _ = tokio::time::timeout(self.drain_timeout, running.entrance.drained()).await;
+        }
+        let Written { manifest, objects, new_bytes, stamps } = match self.write(running, &request).await {
+            Ok(written) => written,
             Err(error) => {
-                // At once, since the disk may be full. The collector makes sure of it.
-                let machine = self.machine.clone();
-                let _ = blocking(move || machine.snapshots.remove(&dir)).await;
                 running.recorder.tell(format_args!("could not be saved: {error:#}"));
-                Err(error)
+                let machine = self.machine.clone();
+                blocking(move || machine.make_disk_room()).await;
+                return Err(error);
             }
-        }
+        };
+        *running.stamps.lock() = stamps;
+        let (spec, has_roots) = (running.sandbox.spec(), request.fidelity >= SnapshotFidelity::Rootfs);
+        *running.last_capture.lock() = request.is_last.then(|| LastCapture {
+            uri: request.snapshot.uri,
+            memory_bytes: manifest.memory_bytes(),
+            is_worth_parking: has_roots && !are_few(spec.trees(true).filter_map(|tree| manifest.tree(&tree.name()))),
+        });
+        let (took, fidelity) = (started.elapsed(), request.fidelity);
+        running.recorder.tell(format_args!("saved in {took:.1?} ({fidelity:?}, {new_bytes} new bytes)"));
+        let runtimes = manifest.memory_bytes().map(|_| spec.runtime.id.names().into()).unwrap_or_default();
+        Ok(Captured { objects, runtimes, new_bytes })
     }
 
-    async fn write(&self, running: &Running, dir: &Path, fidelity: SnapshotFidelity) -> Result<Snapshot> {
-        let (dir, provenance) = (dir.to_owned(), running.note.provenance.clone());
-        let mut writer = blocking(move || Writer::create(&dir, provenance)).await?;
-        let (sandbox, memory_dir) = (&running.sandbox, writer.memory_dir());
-        sandbox.pause().await?;
-        ensure!(!sandbox.has_ended(), "its workload has ended");
-        if fidelity == SnapshotFidelity::Memory {
-            sandbox.checkpoint(&memory_dir).await.context("cannot save its memory")?;
+    async fn write(&self, running: &Running, request: &CaptureRequest) -> Result<Written> {
+        let CaptureRequest { snapshot, golden, previous, hash_key, fidelity, is_last, .. } = request;
+        let (provenance, stamps) = (running.notebook.read(|note| note.provenance.clone()), running.stamps.lock().take());
+        let (vault, golden, previous) = (&self.machine.vault, golden.as_ref(), previous.as_ref());
+        let writer = Writer::create(vault, snapshot.clone(), provenance, *hash_key, golden, previous, stamps);
+
+        let began = Instant::now();
+        let (writer, paused) = tokio::join!(writer, running.pause());
+        let filled = async { fill(writer?, paused.map(|()| running)?, *fidelity).await }.await;
+        // The image of memory is a copy, so the workload need not wait for it to be stored.
+        let released = if *is_last { Ok(()) } else { running.release().await };
+        running.meter.lock().note_capture(began);
+        let writer = filled?;
+        released?;
+        Ok(blocking(move || writer.finish()).await?)
+    }
+}
+
+async fn fill(mut writer: Writer, running: &Running, fidelity: SnapshotFidelity) -> Result<Writer> {
+    let sandbox = Arc::clone(&running.sandbox);
+    ensure!(!sandbox.has_ended(), "its workload has ended");
+    if fidelity == SnapshotFidelity::Memory {
+        sandbox.checkpoint(writer.memory_dir()).await.context("cannot save its memory")?;
+    }
+    blocking(move || {
+        let disk = sandbox.disk()?;
+        disk.check_writes().context("the host's disk has lost some of its files' contents")?;
+        for tree in sandbox.spec().trees(fidelity >= SnapshotFidelity::Rootfs) {
+            writer.add_tree(&tree.name(), disk.tree(tree)?.as_fd())?;
         }
-        let (machine, sandbox) = (self.machine.clone(), Arc::clone(sandbox));
-        blocking(move || {
-            let disk = sandbox.disk()?;
-            for tree in sandbox.spec().trees(fidelity >= SnapshotFidelity::Rootfs) {
-                writer.add_tree(&tree.name(), disk.tree(tree)?.as_fd())?;
-            }
-            disk.check_writes().context("the host's disk has lost some of its files' contents")?;
-            Ok(machine.snapshots.commit(writer)?)
-        })
-        .await
+        Ok(writer)
+    })
+    .await
+}
+
+impl Running {
+    async fn pause(&self) -> Result<()> {
+        self.notebook.change(|note| note.is_held = true)?;
+        self.unfreeze()?;
+        self.sandbox.pause().await
     }
 
-    pub(crate) async fn release(&self, running: &Running) -> Result<()> {
-        if running.held.load(SeqCst) {
-            running.sandbox.unpause().await?;
-            running.worth_parking.lock().take();
-            running.held.store(false, SeqCst);
+    /// Undoes a capture's pause, or the closed entrance of an adoption.
+    pub async fn release(&self) -> Result<()> {
+        if self.notebook.read(|note| note.is_held) {
+            self.last_capture.lock().take();
+            self.sandbox.unpause().await?;
+            self.notebook.change(|note| note.is_held = false)?;
         }
-        running.entrance.open();
+        if self.meter.lock().frozen_since.is_none() {
+            self.entrance.open();
+        }
         Ok(())
     }
 }

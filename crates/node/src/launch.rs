@@ -1,17 +1,18 @@
 //! Everything that one wake needs, resolved, and the steps from that to a running sandbox.
 
-use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use hibernal_api::ate::{ActorCrash, SnapshotFidelity};
+use hibernal_api::fidelity::Ceiling;
 use hibernal_api::node::{Origin, Template};
-use hibernal_sandbox::{RuntimeId, Sandbox, Spec, Tree, Workload, blocking};
+use hibernal_sandbox::{Sandbox, Spec, Tree, Workload, blocking};
 use hibernal_snapshot::tree::Target;
-use hibernal_snapshot::{Provenance, Snapshot, TreeSummary};
+use hibernal_snapshot::{Pin, Provenance, Snapshot, StagedTree, Stamps, TreeSummary};
 
-use crate::machine::{Machine, snapshot_id};
+use crate::fit::Fit;
+use crate::machine::Machine;
 use crate::{crash, images, probe, workload};
 
 /// Up to this, copying files into a prepared sandbox is quicker than preparing one round them.
@@ -25,93 +26,85 @@ pub struct Launch {
     pub provenance: Provenance,
     pub fidelity: SnapshotFidelity,
     /// Why the fidelity is not the highest.
-    pub reason: &'static str,
-    /// The image to restore, and its size. Without one the workloads start anew.
-    pub memory: Option<(PathBuf, u64)>,
+    pub reason: String,
     workloads: Vec<Workload>,
     snapshot: Option<Snapshot>,
-    /// The snapshot's root file system changes are the actor's own, and not a shared base.
+    /// The snapshot's root file system changes are used, and are the actor's own and not a shared base.
     owns_roots: bool,
 }
+
+/// The trees of a launch, in its order, ready to unpack.
+#[derive(Clone)]
+pub struct Files(Arc<Vec<StagedTree>>);
 
 impl Launch {
     pub async fn plan(machine: &Arc<Machine>, template: Template, origin: &Origin) -> Result<Arc<Self>> {
         let definition = &template.definition;
         let images = images::of_template(&machine.images, definition).await?;
-        let uri = match origin {
-            Origin::GoldenBuild => None,
-            Origin::Template => template.golden.as_ref(),
-            Origin::Snapshot(uri) | Origin::VolumesOf(uri) => Some(uri),
+        let (reference, ceiling) = match origin {
+            Origin::GoldenBuild => (None, Ceiling::NONE),
+            Origin::Template => (template.golden.as_ref(), Ceiling::NONE),
+            Origin::Snapshot(snapshot, ceiling) => (Some(snapshot), *ceiling),
         };
-        let snapshot = match uri {
-            Some(uri) => Some(machine.open_snapshot(uri).await.context("cannot open its snapshot")?),
+        let snapshot = match reference {
+            Some(reference) => Some(machine.vault.open(reference).await.context("cannot open its snapshot")?),
             None => None,
         };
-        let has_roots = |snapshot: &&Snapshot| {
-            let first = Tree::Rootfs(&definition.containers[0].name).name();
-            !matches!(origin, Origin::VolumesOf(_)) && snapshot.manifest().trees.contains_key(&first)
-        };
-        let with_roots = snapshot.as_ref().filter(has_roots);
-        let saved = with_roots.map(|snapshot| &snapshot.manifest().provenance);
-
-        let saved_runtime = saved.and_then(|saved| {
-            machine
-                .runtimes
-                .find(&RuntimeId { runsc: saved.runsc_digest.clone(), guest: saved.guest_digest.clone() })
-        });
-        let saved_memory = with_roots.and_then(Snapshot::memory);
-        let (memory, runtime, lost_runtime) = match (saved_memory, saved_runtime) {
-            (Some(memory), Some(runtime)) => (Some(memory), runtime, false),
-            (memory, _) => (None, machine.runtimes.current().clone(), memory.is_some()),
-        };
+        let roots: Vec<_> = definition.containers.iter().map(|it| Tree::Rootfs(&it.name).name()).collect();
+        let Fit { fidelity, reason, runtime } = Fit::of(machine, snapshot.as_ref(), &roots[0], ceiling);
         let mut spec = workload::spec(definition, &images, runtime);
-        if let Some(saved) = saved {
+
+        let with_roots = snapshot.as_ref().filter(|_| fidelity >= SnapshotFidelity::Rootfs);
+        let owns_roots = with_roots.is_some() && *origin != Origin::Template;
+        let base = with_roots.and_then(|snapshot| match owns_roots {
+            true => snapshot.manifest().provenance.base.clone(),
+            false => Some(snapshot.as_base(&roots)),
+        });
+        if let Some(base) = &base {
+            let layers = machine.bases.layers(&machine.vault, &base.snapshot(), &roots).await;
+            for (container, layer) in spec.containers.iter_mut().zip(layers.context("cannot use its golden snapshot")?) {
+                container.layers.insert(0, layer);
+            }
+        }
+        if let Some(snapshot) = with_roots.filter(|_| fidelity == SnapshotFidelity::Memory) {
+            let saved = &snapshot.manifest().provenance;
             (spec.limits.disk_bytes, spec.limits.processes) = (saved.disk_bytes, saved.processes);
         }
-
-        let owns_roots = saved.is_some() && *origin != Origin::Template;
-        let golden_id = match (saved, uri) {
-            (Some(saved), _) if owns_roots => saved.golden_id.as_str(),
-            (Some(_), Some(golden)) => snapshot_id(golden),
-            _ => "",
-        };
-        if !golden_id.is_empty() {
-            add_base(machine, &template, golden_id, &mut spec)
-                .await
-                .context("cannot use its golden snapshot")?;
-        }
-
-        const BY_TEMPLATE: &str = "the template's preferred fidelity keeps no more";
-        let (fidelity, reason) = match origin {
-            _ if memory.is_some() => (SnapshotFidelity::Memory, ""),
-            _ if lost_runtime => (SnapshotFidelity::Rootfs, "the runtime that saved its memory is gone"),
-            _ if saved.is_some() => (SnapshotFidelity::Rootfs, BY_TEMPLATE),
-            Origin::VolumesOf(_) => (SnapshotFidelity::Volumes, "its template has changed"),
-            _ if snapshot.is_some() => (SnapshotFidelity::Volumes, BY_TEMPLATE),
-            _ => (SnapshotFidelity::Unspecified, ""),
-        };
         let provenance = Provenance {
             runsc_digest: spec.runtime.id.runsc.clone(),
             guest_digest: spec.runtime.id.guest.clone(),
             images: definition.image_references().map(String::from).collect(),
-            golden_id: golden_id.to_owned(),
+            base,
             disk_bytes: spec.limits.disk_bytes,
             processes: spec.limits.processes,
+            cpu_features: machine.cpu_features.clone(),
         };
         let workloads = (definition.containers.iter())
             .map(|container| workload::workload(container, &images[&container.image].config))
             .collect();
-        Ok(Arc::new(Self {
-            template,
-            spec,
-            provenance,
-            fidelity,
-            reason,
-            memory,
-            workloads,
-            snapshot,
-            owns_roots,
-        }))
+        Ok(Arc::new(Self { template, spec, provenance, fidelity, reason, workloads, snapshot, owns_roots }))
+    }
+
+    /// The size of the memory that it restores. Without any, the workloads start anew.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.with_memory()?.manifest().memory_bytes()
+    }
+
+    pub fn fetched_bytes(&self) -> u64 {
+        self.snapshot.as_ref().map_or(0, Snapshot::fetched_bytes)
+    }
+
+    pub async fn memory(&self) -> Result<Option<Pin>> {
+        let Some(snapshot) = self.with_memory() else { return Ok(None) };
+        Ok(snapshot.memory().await?)
+    }
+
+    pub async fn files(&self) -> Result<Files> {
+        let mut staged = Vec::new();
+        for (tree, snapshot, _) in self.trees() {
+            staged.extend(snapshot.stage(&tree.name()).await?);
+        }
+        Ok(Files(Arc::new(staged)))
     }
 
     /// Whether [`Self::fill`] is the better way to a sandbox.
@@ -120,35 +113,32 @@ impl Launch {
         are_few(roots.map(|(.., summary)| summary))
     }
 
-    /// Puts the snapshot's files into a prepared sandbox.
-    pub async fn fill(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let (launch, sandbox) = (self.clone(), sandbox.clone());
-        blocking(move || {
-            launch.trees().try_for_each(|(tree, snapshot, _)| {
-                let target = if matches!(tree, Tree::Rootfs(_)) { Target::Merged } else { Target::Empty };
-                Ok(snapshot.unpack(&tree.name(), sandbox.merged(tree)?.as_fd(), target)?)
-            })
-        })
-        .await
+    /// Puts the files into a prepared sandbox.
+    pub async fn fill(self: &Arc<Self>, files: &Files, sandbox: &Arc<Sandbox>) -> Result<Option<Stamps>> {
+        let (launch, files, sandbox) = (self.clone(), files.clone(), sandbox.clone());
+        blocking(move || launch.unpack(&files, Target::Merged, |tree| sandbox.merged(tree))).await
     }
 
-    /// Makes a sandbox round the snapshot's files.
-    pub async fn prepare(self: &Arc<Self>, machine: &Arc<Machine>, background: bool) -> Result<Sandbox> {
-        let (launch, disks) = (self.clone(), machine.clone());
-        let disk = blocking(move || {
+    /// Makes a sandbox round the files.
+    pub async fn prepare(
+        self: &Arc<Self>,
+        files: &Files,
+        machine: &Arc<Machine>,
+        background: bool,
+    ) -> Result<(Sandbox, Option<Stamps>)> {
+        let (launch, files, disks) = (self.clone(), files.clone(), machine.clone());
+        let filled = blocking(move || {
             let disk = disks.host.empty_disk(launch.spec.limits.disk_bytes)?;
-            for (tree, snapshot, _) in launch.trees() {
-                snapshot.unpack(&tree.name(), disk.tree(tree)?.as_fd(), Target::Empty)?;
-            }
-            anyhow::Ok(disk)
+            launch.unpack(&files, Target::Empty, |tree| Ok(disk.tree(tree)?)).map(|stamps| (disk, stamps))
         });
-        machine.host.prepare(self.spec.clone(), disk.await?, background).await
+        let (disk, stamps) = filled.await?;
+        Ok((machine.host.prepare(self.spec.clone(), disk, background).await?, stamps))
     }
 
     /// Restores or boots the workloads. `lazily` lets them go on before all their memory has loaded.
-    pub async fn start(&self, sandbox: &Sandbox, lazily: bool) -> Result<(), Box<ActorCrash>> {
-        let started = match &self.memory {
-            Some((image, _)) => sandbox.restore(image, lazily).await.context("cannot restore its memory"),
+    pub async fn start(&self, sandbox: &Sandbox, memory: Option<Pin>, lazily: bool) -> Result<(), Box<ActorCrash>> {
+        let started = match &memory {
+            Some(image) => sandbox.restore(image.path(), lazily).await.context("cannot restore its memory"),
             None => sandbox.start(self.workloads.clone()).await.context("cannot start the sandbox"),
         };
         started.map_err(|error| crash::of_start(sandbox, &error))
@@ -163,10 +153,23 @@ impl Launch {
         }
     }
 
+    fn with_memory(&self) -> Option<&Snapshot> {
+        self.snapshot.as_ref().filter(|_| self.fidelity == SnapshotFidelity::Memory)
+    }
+
+    fn unpack(&self, files: &Files, roots: Target, open: impl Fn(Tree<'_>) -> Result<OwnedFd>) -> Result<Option<Stamps>> {
+        let mut stamps = self.snapshot.as_ref().map(Snapshot::new_stamps).transpose()?;
+        for ((tree, ..), staged) in self.trees().zip(files.0.iter()) {
+            let target = if matches!(tree, Tree::Rootfs(_)) { roots } else { Target::Empty };
+            staged.unpack(open(tree)?.as_fd(), target, stamps.as_mut())?;
+        }
+        Ok(stamps)
+    }
+
     fn trees(&self) -> impl Iterator<Item = (Tree<'_>, &Snapshot, TreeSummary)> {
         self.spec.trees(self.owns_roots).filter_map(|tree| {
             let snapshot = self.snapshot.as_ref()?;
-            Some((tree, snapshot, *snapshot.manifest().trees.get(&tree.name())?))
+            Some((tree, snapshot, snapshot.manifest().tree(&tree.name())?))
         })
     }
 }
@@ -179,24 +182,4 @@ pub fn are_few(trees: impl Iterator<Item = TreeSummary>) -> bool {
         has_redirects |= tree.has_redirects;
     }
     entries <= FEW_ENTRIES && bytes <= FEW_BYTES && !has_redirects
-}
-
-async fn add_base(
-    machine: &Arc<Machine>,
-    template: &Template,
-    golden_id: &str,
-    spec: &mut Spec,
-) -> Result<()> {
-    if !machine.bases.has(golden_id) {
-        let uri = template.golden.as_deref().unwrap_or_default();
-        ensure!(snapshot_id(uri) == golden_id, "the template no longer has the golden snapshot {golden_id}");
-        let golden = machine.open_snapshot(uri).await?;
-        let containers: Vec<_> = spec.containers.iter().map(|container| container.name.clone()).collect();
-        let (machine, golden_id) = (machine.clone(), golden_id.to_owned());
-        blocking(move || machine.bases.unpack(&golden_id, &golden, &containers)).await?;
-    }
-    for container in &mut spec.containers {
-        container.layers.insert(0, machine.bases.layer(golden_id, &container.name));
-    }
-    Ok(())
 }

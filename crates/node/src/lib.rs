@@ -1,20 +1,29 @@
 //! One worker's actors.
 //!
-//! A wake turns a request into a `launch`, gets a sandbox for it from the `pool` or makes one, and runs
-//! it as an `instance` once the `probe`s pass. A suspend `capture`s the instance.
+//! A wake gets a sandbox (`furnish`) from the `pool` or by a `launch`, and runs it as an `instance` once
+//! the `probe`s pass. A suspend `capture`s the instance, and may leave its sandbox with the pool.
 
 mod bases;
 mod capture;
 mod crash;
+mod desk;
+mod errors;
+mod fit;
+mod furnish;
+mod idle;
 mod images;
 mod instance;
 mod launch;
 mod logs;
 mod machine;
+mod notebook;
 mod pool;
+mod pressure;
 mod probe;
+mod room;
 mod service;
 mod stop;
+mod stored;
 mod wake;
 mod workload;
 
@@ -25,15 +34,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hibernal_api::names::ActorKey;
-use hibernal_api::node::ActorId;
+use hibernal_api::node::{ActorId, Event};
 use parking_lot::RwLock;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::instance::Running;
 use crate::logs::Logs;
 use crate::machine::Machine;
 use crate::pool::Pool;
+use crate::room::Room;
+
+type Events = mpsc::UnboundedSender<(ActorId, Event)>;
 
 pub const RUNTIMES_DIR: &str = "runtimes";
 
@@ -43,8 +56,14 @@ pub struct Config {
     pub runsc: PathBuf,
     pub images: hibernal_image::Options,
     pub max_actors: usize,
-    /// The most that idle sandboxes may hold. By default a tenth of the machine's memory.
+    /// The most that running actors' memory limits may add up to, over the machine's memory.
+    pub overcommit: Option<f64>,
+    /// The most that idle sandboxes may hold. By default a quarter of the machine's memory.
     pub pool_memory: Option<u64>,
+    /// The available memory below which the node gives some back. By default a twentieth of the machine's.
+    pub memory_reserve: Option<u64>,
+    pub snapshot_cache: Option<u64>,
+    pub image_cache: Option<u64>,
     /// How long a suspend waits for open requests.
     pub drain_timeout: Duration,
 }
@@ -54,47 +73,44 @@ pub struct LocalNode {
     pool: Arc<Pool>,
     logs: Logs,
     instances: RwLock<HashMap<ActorKey, Arc<Running>>>,
-    /// One for each actor that may yet run.
-    slots: Arc<Semaphore>,
-    max_actors: usize,
+    room: Arc<Room>,
     drain_timeout: Duration,
-    report_crash: mpsc::UnboundedSender<ActorId>,
-    crashes: tokio::sync::Mutex<mpsc::UnboundedReceiver<ActorId>>,
-    /// Sandboxes on their way out.
-    chores: TaskTracker,
+    events: Events,
+    unheard: tokio::sync::Mutex<mpsc::UnboundedReceiver<(ActorId, Event)>>,
+    closing: CancellationToken,
+    watcher: TaskTracker,
 }
 
 impl LocalNode {
     /// Adopts the sandboxes that an earlier server left. They take no requests until they are told to
     /// carry on.
     pub async fn start(config: Config) -> Result<Arc<Self>> {
-        let machine = Arc::new(Machine::open(&config)?);
-        let budget = config.pool_memory.unwrap_or(machine::memory_bytes() / 10);
-        let (report_crash, crashes) = mpsc::unbounded_channel();
+        let (machine, memory) = (Arc::new(Machine::open(&config)?), machine::memory_bytes());
+        let (events, unheard) = mpsc::unbounded_channel();
         let node = Arc::new(Self {
-            pool: Pool::start(machine.clone(), budget),
+            pool: Pool::start(machine.clone(), config.pool_memory.unwrap_or(memory / 4)),
             machine,
             logs: Logs::new(config.data_dir.join("logs")),
             instances: RwLock::default(),
-            slots: Arc::new(Semaphore::new(config.max_actors)),
-            max_actors: config.max_actors,
+            room: Room::new(config.max_actors, config.overcommit.map(|ratio| (memory as f64 * ratio) as u64)),
             drain_timeout: config.drain_timeout,
-            report_crash,
-            crashes: crashes.into(),
-            chores: TaskTracker::new(),
+            events,
+            unheard: unheard.into(),
+            closing: CancellationToken::new(),
+            watcher: TaskTracker::new(),
         });
         let adopted = node.machine.host.adopt().await?;
         node.machine.bases.keep_only(adopted.iter().map(|(sandbox, _)| sandbox.spec()))?;
         for (sandbox, note) in adopted {
             node.adopt(sandbox, &note).await?;
         }
-        Ok(node)
+        node.watcher.spawn(node.clone().watch_resources(config.memory_reserve.unwrap_or(memory / 20)));
+ Ok(node)
     }
 
     /// Removes every sandbox but those of running actors, which the next server adopts.
     pub async fn close(&self) {
-        self.chores.close();
-        self.chores.wait().await;
+        self.closing.cancel(); self.watcher.close(); self.watcher.wait().await;
         self.pool.close().await;
         self.machine.host.close();
     }

@@ -1,14 +1,13 @@
 //! What every launch draws on.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
-use hibernal_api::admit::storage_directory;
 use hibernal_api::ate;
 use hibernal_image::ImageStore;
-use hibernal_sandbox::{Host, RuntimeId, Runtimes, blocking};
-use hibernal_snapshot::{Snapshot, Snapshots};
-use std::sync::Arc;
+use hibernal_sandbox::{Host, RuntimeId, Runtimes};
+use hibernal_snapshot::Vault;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::Config;
@@ -16,11 +15,19 @@ use crate::bases::Bases;
 
 pub const SANDBOX_CLASS: &str = "gvisor";
 
+/// By default each cache may take the disk's size divided by this.
+const CACHE_SHARE: u64 = 8;
+const LARGEST_DEFAULT_CACHE: u64 = 16 << 30;
+const NEARLY_FULL_BYTES: u64 = 4 << 30;
+
 pub struct Machine {
     pub host: Host,
     pub runtimes: Runtimes,
     pub images: ImageStore,
-    pub snapshots: Snapshots,
+    pub image_cache: u64,
+    pub vault: Arc<Vault>,
+    pub cpu_features: Vec<String>,
+    data_dir: PathBuf,
     pub bases: Bases,
     /// Starting a sandbox is all CPU, so more at once would only make each one later.
     turns: Semaphore,
@@ -29,11 +36,16 @@ pub struct Machine {
 impl Machine {
     pub fn open(config: &Config) -> Result<Self> {
         let dir = &config.data_dir;
+ let disk = rustix::fs::statvfs(dir)?;
+ let disk_share = disk.f_blocks * disk.f_frsize / CACHE_SHARE;
         hibernal_sandbox::create_private_dir(&dir.join("images"))?;
         Ok(Self {
             runtimes: Runtimes::install(dir.join(crate::RUNTIMES_DIR), &config.runsc)?,
             images: ImageStore::open(&dir.join("images"), config.images.clone())?,
-            snapshots: Snapshots::default(),
+            image_cache: config.image_cache.unwrap_or(disk_share),
+            vault: Vault::new(dir, config.snapshot_cache.unwrap_or(disk_share.min(LARGEST_DEFAULT_CACHE)))?,
+            cpu_features: hibernal_sandbox::runsc::cpu_features(&config.runsc)?,
+            data_dir: dir.clone(),
             bases: Bases::open(dir.join("bases"))?,
             turns: Semaphore::new(turns()),
             host: Host::open(dir)?,
@@ -50,19 +62,12 @@ impl Machine {
         cores().div_ceil(2).saturating_sub(turns() - self.turns.available_permits())
     }
 
-    pub async fn open_snapshot(self: &Arc<Self>, uri: &str) -> Result<Snapshot> {
-        let (machine, dir) = (self.clone(), snapshot_dir(uri)?);
-        Ok(blocking(move || machine.snapshots.open(&dir)).await?)
+    /// Blocks. After a failed write, so that the next may succeed.
+    pub fn make_disk_room(&self) {
+        if rustix::fs::statvfs(&self.data_dir).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < NEARLY_FULL_BYTES) {
+            self.vault.drop_plain();
+        }
     }
-}
-
-pub fn snapshot_dir(uri: &str) -> Result<PathBuf> {
-    Ok(storage_directory(uri)?)
-}
-
-/// A snapshot's URI ends in its id.
-pub fn snapshot_id(uri: &str) -> &str {
-    uri.rsplit('/').next().unwrap_or(uri)
 }
 
 pub fn cores() -> usize {

@@ -1,13 +1,14 @@
 //! The node as the control plane and the ingress see it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use hibernal_api::entrance::{Directory, Entrance};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{
-    ActorId, Description, Instance, Node, OnProgress, Origin, Stop, Template, WakeError, WakeRequest,
+    Activity, ActorId, CaptureRequest, Captured, Description, Event, SnapshotRef, Instance, Node, OnProgress, Origin, Stop, Template, WakeError, WakeRequest,
 };
 use hibernal_api::{ate, hibernal};
 use hibernal_sandbox::{MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, blocking};
@@ -16,7 +17,7 @@ use tonic::Status;
 use tonic::codegen::BoxStream;
 
 use crate::launch::Launch;
-use crate::wake::{failed, unfit};
+use crate::errors::{failed, not_running};
 use crate::{LocalNode, images, machine};
 
 #[async_trait]
@@ -34,7 +35,7 @@ impl Node for LocalNode {
             capacity: ate::WorkerResources {
                 cpu_millicores: machine::cores() as i64 * 1000,
                 memory_bytes: machine::memory_bytes().cast_signed(),
-                actors: self.max_actors.try_into().unwrap_or(i32::MAX),
+                actors: self.room.most_actors.try_into().unwrap_or(i32::MAX),
             },
             sandbox_class: ate::WorkerSandboxClass {
                 sandbox_class: machine::SANDBOX_CLASS.into(),
@@ -52,27 +53,61 @@ impl Node for LocalNode {
         self.instances.read().values().map(|running| running.describe()).collect()
     }
 
-    async fn next_crash(&self) -> ActorId {
-        self.crashes.lock().await.recv().await.expect("the node holds a sender")
+    async fn next_event(&self) -> (ActorId, Event) {
+        self.unheard.lock().await.recv().await.expect("the node holds a sender")
+    }
+
+    fn activity(&self, actor: &ActorId) -> Option<Activity> {
+        Some(self.running(actor)?.activity())
+    }
+
+    fn tier(&self, actor: &ActorId, snapshot: Option<&str>) -> ate::Tier {
+        match (self.running(actor), snapshot) {
+            (Some(running), _) if running.meter.lock().frozen_since.is_some() => ate::Tier::Frozen,
+            (Some(_), _) => ate::Tier::Running,
+            (None, Some(snapshot)) => self.tier_at_rest(actor, snapshot),
+            (None, None) => ate::Tier::Unspecified,
+        }
     }
 
     async fn wake(&self, request: WakeRequest) -> Result<Instance, WakeError> {
         self.wake_up(request).await
     }
 
-    async fn capture(
-        &self,
-        actor: &ActorId,
-        uri: &str,
-        fidelity: ate::SnapshotFidelity,
-    ) -> Result<(), Status> {
-        let running = self.running(actor).ok_or_else(not_running)?;
-        self.take_snapshot(&running, uri, fidelity).await.map_err(failed)
+    async fn capture(&self, request: CaptureRequest) -> Result<Captured, Status> {
+        let running = self.running(&request.actor).ok_or_else(not_running)?;
+        self.take_snapshot(&running, request).await.map_err(failed)
+    }
+
+    async fn upload(&self, snapshot: &SnapshotRef) -> Result<(), Status> {
+        self.machine.vault.upload(snapshot).await.map_err(failed)
     }
 
     async fn carry_on(&self, actor: &ActorId) -> Result<(), Status> {
-        let running = self.running(actor).ok_or_else(not_running)?;
-        self.release(&running).await.map_err(failed)
+        self.running(actor).ok_or_else(not_running)?.release().await.map_err(failed)
+    }
+
+    async fn freeze(&self, actor: &ActorId, patiently: bool) -> Result<(), Status> {
+        let patience = if patiently { self.drain_timeout } else { Duration::ZERO };
+        self.running(actor).ok_or_else(not_running)?.freeze(patience).await
+    }
+
+    fn thaw(&self, actor: &ActorId) -> Result<(), Status> {
+        self.running(actor).ok_or_else(not_running)?.thaw()
+    }
+
+    fn hold(&self, actor: &ActorId, name: &str, duration: Duration) -> Result<(), Status> {
+        self.running(actor).ok_or_else(not_running)?.notebook.hold(name, duration)
+    }
+
+    async fn evict(
+        &self,
+        actor: &ActorId,
+        snapshot: &SnapshotRef,
+        golden: Option<&SnapshotRef>,
+        tier: ate::Tier,
+    ) -> Result<(), Status> {
+        self.drop_copies(actor, snapshot, golden, tier).await.map_err(failed)
     }
 
     async fn stop(&self, actor: &ActorId, how: Stop) {
@@ -80,29 +115,45 @@ impl Node for LocalNode {
     }
 
     async fn verify_golden(&self, template: &Template, cancel: &CancellationToken) -> Result<(), Status> {
-        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(unfit)?;
+        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
         self.pool.prove(&launch, cancel).await.map_err(failed)
     }
 
     async fn warm(&self, template: &Template) -> Result<(), Status> {
-        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(unfit)?;
+        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
         self.pool.want_spares(&launch);
         self.pool.want_prepared(&launch);
         Ok(())
     }
 
     async fn cool(&self, template_uid: &str) {
-        self.pool.cool(template_uid).await;
+        self.pool.cool(|uid, _| uid == template_uid).await;
     }
 
     async fn remove_stored(&self, uri: &str) -> Result<(), Status> {
-        let (dir, id) = (machine::snapshot_dir(uri).map_err(failed)?, machine::snapshot_id(uri).to_owned());
+        self.remove_object(uri).await.map_err(failed)
+    }
+
+    fn keep_unsent(&self, uris: &[String]) {
+        if let Err(error) = self.machine.vault.keep_unsent(uris) {
+            tracing::warn!("cannot clear the outbox: {error}");
+        }
+    }
+
+    async fn trim_images(&self, in_use: Vec<String>) {
         let machine = self.machine.clone();
-        blocking(move || {
-            machine.bases.remove(&id).map_err(failed)?;
-            machine.snapshots.remove(&dir).map_err(failed)
-        })
-        .await
+        if let Err(error) = blocking(move || machine.images.trim(machine.image_cache, &in_use)).await {
+            tracing::warn!("cannot trim the image cache: {error}");
+        }
+    }
+
+    fn runtimes(&self) -> Vec<hibernal::Runtime> {
+        let (runtimes, current) = (self.machine.runtimes.names(), self.machine.runtimes.current().id.names());
+        runtimes.into_iter().map(|name| hibernal::Runtime { current: current.contains(&name), name, snapshots: 0 }).collect()
+    }
+
+    async fn retire_runtime(&self, name: &str) -> Result<(), Status> {
+        self.retire(name).await
     }
 
     async fn pull_image(&self, reference: &str, progress: OnProgress<'_>) -> Result<hibernal::Image, Status> {
@@ -126,8 +177,4 @@ impl Directory for LocalNode {
     fn entrance(&self, actor: &ActorKey) -> Option<Arc<Entrance>> {
         Some(self.instances.read().get(actor)?.entrance.clone())
     }
-}
-
-fn not_running() -> Status {
-    Status::failed_precondition("it has no sandbox on its worker")
 }

@@ -3,29 +3,34 @@
 use hibernal_api::node::{ActorId, Stop};
 
 use crate::LocalNode;
+use crate::pool::Remains;
 
 impl LocalNode {
     pub(crate) async fn end(&self, actor: &ActorId, how: Stop) {
         if let Some(running) = self.running(actor) {
             self.instances.write().remove(&actor.key);
             running.entrance.cut();
-            running.sandbox.disown();
-            running.slot.lock().take();
+            running.notebook.withdraw();
+            running.seat.lock().take();
             running.recorder.finish().await;
-
-            let (sandbox, capture) = (running.sandbox.clone(), running.worth_parking.lock().take());
-            match (how, capture) {
-                (Stop::Suspend, Some(uri)) => {
-                    self.pool.parking.park(&actor.uid, &running.note.template_uid, uri, sandbox);
-                }
-                // It is paused and out of reach, so the caller need not wait.
-                (Stop::Suspend, None) => drop(self.chores.spawn(async move { sandbox.destroy().await })),
-                _ => sandbox.destroy().await,
+            if let Some(desk) = &running.desk {
+                desk.close().await;
             }
-            running.recorder.tell(if how == Stop::Suspend { "suspended" } else { "stopped" });
+
+            let capture = running.last_capture.lock().take();
+            if let Some(capture) = capture.filter(|_| how == Stop::Suspend) {
+                let (template_uid, provenance) = running.notebook.read(|it| (it.template_uid.clone(), it.provenance.clone()));
+                let (spec, stamps) = (running.sandbox.spec().clone(), running.stamps.lock().take());
+                let remains = Remains { actor_uid: actor.uid.clone(), template_uid, capture, spec, provenance, stamps };
+                self.pool.keeping.keep(remains, running.sandbox.clone(), !self.pool.is_squeezed());
+                running.recorder.tell("suspended");
+            } else {
+                running.sandbox.destroy().await;
+                running.recorder.tell("stopped");
+            }
         }
         if how == Stop::Delete {
-            self.pool.parking.discard(|parked| parked.actor_uid == actor.uid).await;
+            self.pool.keeping.discard(|remains| remains.actor_uid == actor.uid).await;
             self.logs.remove(&actor.uid);
         }
     }

@@ -37,18 +37,17 @@ pub fn spec(template: &ActorTemplate, images: &Images, runtime: Runtime) -> Spec
         };
         (volume.name.clone(), source)
     });
+    Spec { runtime, containers: containers.collect(), volumes: volumes.collect(), limits: limits(template) }
+}
+
+pub fn limits(template: &ActorTemplate) -> Limits {
     let limits = template.resources.and_then(|resources| resources.limits).unwrap_or_default();
     let or_default = |given: i64, default| if given > 0 { given.unsigned_abs() } else { default };
-    Spec {
-        runtime,
-        containers: containers.collect(),
-        volumes: volumes.collect(),
-        limits: Limits {
-            cpu_millicores: limits.cpu_millicores.unsigned_abs(),
-            memory_bytes: limits.memory_bytes.unsigned_abs(),
-            disk_bytes: or_default(limits.disk_bytes, DEFAULT_DISK_BYTES),
-            processes: or_default(limits.processes.into(), DEFAULT_PROCESSES),
-        },
+    Limits {
+        cpu_millicores: limits.cpu_millicores.unsigned_abs(),
+        memory_bytes: limits.memory_bytes.unsigned_abs(),
+        disk_bytes: or_default(limits.disk_bytes, DEFAULT_DISK_BYTES),
+        processes: or_default(limits.processes.into(), DEFAULT_PROCESSES),
     }
 }
 

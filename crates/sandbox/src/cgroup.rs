@@ -138,6 +138,12 @@ impl Cgroup {
         events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|kills| kills != "0"))
     }
 
+    pub(crate) fn cpu_time(&self) -> Duration {
+        let stat = fs::read_to_string(self.unified().join("cpu.stat")).unwrap_or_default();
+        let micros = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok());
+        Duration::from_micros(micros.unwrap_or_default())
+    }
+
     pub(crate) fn procs_file(&self) -> io::Result<File> {
         File::options().write(true).open(self.unified().join("cgroup.procs"))
     }

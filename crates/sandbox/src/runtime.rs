@@ -42,7 +42,7 @@ impl Runtimes {
             let runtime = locate(&dir, id);
             fs::create_dir_all(&dir)?;
             keep(&runtime.guest_dir, |staged| write_program(GUEST, &staged.join("guest")))?;
-            keep(&dir.join(format!("runsc-{}", runtime.id.runsc)), |staged| {
+            keep(&dir.join(&runtime.id.names()[0]), |staged| {
                 for helper in fs::read_dir(runsc.with_file_name(HELPERS)).into_iter().flatten() {
                     let helper = helper?;
                     fs::create_dir_all(staged.join(HELPERS))?;
@@ -74,18 +74,36 @@ impl Runtimes {
         &self.current
     }
 
+    /// Each kept program.
+    pub fn names(&self) -> Vec<String> {
+        let kept = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        let mut names: Vec<_> = kept.filter_map(|it| it.file_name().into_string().ok()).filter(|it| !it.contains('.')).collect();
+        names.sort();
+        names
+    }
+
+    pub fn retire(&self, name: &str) -> io::Result<()> {
+        let (kept, aside) = (self.dir.join(name), self.dir.join(name).with_extension("old"));
+        fs::rename(kept, &aside)?;
+        fs::remove_dir_all(aside)
+    }
+
     pub fn find(&self, id: &RuntimeId) -> Option<Runtime> {
         let runtime = locate(&self.dir, id.clone());
         (runtime.runsc.exists() && runtime.guest_dir.exists()).then_some(runtime)
     }
 }
 
-fn locate(dir: &Path, id: RuntimeId) -> Runtime {
-    Runtime {
-        runsc: dir.join(format!("runsc-{}/runsc", id.runsc)),
-        guest_dir: dir.join(format!("guest-{}", id.guest)),
-        id,
+impl RuntimeId {
+    /// Those of its two programs, which are also those of their directories.
+    pub fn names(&self) -> [String; 2] {
+        [format!("runsc-{}", self.runsc), format!("guest-{}", self.guest)]
     }
+}
+
+fn locate(dir: &Path, id: RuntimeId) -> Runtime {
+    let [runsc, guest] = id.names();
+    Runtime { runsc: dir.join(runsc).join("runsc"), guest_dir: dir.join(guest), id }
 }
 
 fn digest(program: impl Read) -> io::Result<String> {

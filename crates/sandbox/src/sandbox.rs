@@ -172,8 +172,8 @@ impl Sandbox {
 
     /// Marks the sandbox as worth adopting, with whatever its next owner must know.
     pub fn note(&self, note: &[u8]) -> io::Result<()> {
-        let staged = self.place.dir.join("staged");
-        fs::write(&staged, note)?;
+        let staged = self.place.dir.join("staged-note");
+ fs::write(&staged, note)?;
         fs::rename(staged, self.place.dir.join(NOTE))
     }
 
@@ -248,7 +248,16 @@ impl Sandbox {
     /// Gives a background sandbox its fair share of the CPU, and thaws it.
     pub fn claim(&self) -> Result<()> {
         self.place.cgroup.set_background(false)?;
+        self.thaw()
+    }
+
+    pub fn thaw(&self) -> Result<()> {
         self.place.cgroup.set_frozen(false)
+    }
+
+    /// All that it has used, gVisor's own included.
+    pub fn cpu_time(&self) -> Duration {
+        self.place.cgroup.cpu_time()
     }
 
     /// Until this, a sandbox may use two cores, so that a small limit does not slow gVisor's own start.

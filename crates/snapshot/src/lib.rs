@@ -1,41 +1,67 @@
-//! The stored form of a suspended actor. `docs/snapshot-format.md` draws it.
+//! Snapshots: their stored form, and its way to and from storage. `docs/snapshot-format.md` draws it.
 //!
-//! A snapshot is a directory of objects and a manifest that lists their sizes and checksums. The
-//! manifest is written last, so a directory without one is not a snapshot.
+//! A snapshot is a few directory trees, memory being one. The `writer` cuts their files into blocks,
+//! finds most in earlier snapshots' packs, and seals the rest into new `pack`s; a `manifest` ties them
+//! together. New objects wait in the outbox until they are in `storage`, and then become `cache`.
 
+mod blocks;
+mod cache;
+mod cipher;
 mod manifest;
+mod pack;
 mod reader;
+mod run;
+mod stamps;
+mod storage;
+mod table;
 pub mod tree;
+mod vault;
 mod writer;
 
 use std::io;
-use std::path::{Path, PathBuf};
 
-pub use manifest::{FORMAT_VERSION, Manifest, Provenance, TreeSummary};
-pub use reader::{Snapshot, Snapshots};
-pub use writer::Writer;
+pub use cache::Pin;
+pub use manifest::{Base, FORMAT_VERSION, Manifest, Provenance, TreeSummary};
+pub use reader::{Snapshot, StagedTree};
+pub use stamps::Stamps;
+pub use vault::{Presence, Vault};
+pub use writer::{Writer, Written};
 
-/// The sub-directory that holds the runtime's own image of memory.
+/// The tree that holds the runtime's own image of memory.
 const MEMORY: &str = "memory";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{}: {cause}", path.display())]
-    Io { path: PathBuf, cause: io::Error },
-    #[error("{} is damaged: {how}", path.display())]
-    Damaged { path: PathBuf, how: &'static str },
-    #[error("{} has format version {version}, which is newer than this Hibernal; upgrade it", path.display())]
-    TooNew { path: PathBuf, version: u32 },
+    #[error("{uri} is missing")]
+    Missing { uri: String },
+    #[error("{uri} is damaged: {how}")]
+    Damaged { uri: String, how: &'static str },
+    #[error("{uri} has format version {version}, which is newer than this Hibernal; upgrade it")]
+    TooNew { uri: String, version: u32 },
+    /// A later try may work.
+    #[error("cannot reach {uri}: {cause}")]
+    Unreachable { uri: String, cause: String },
+    #[error("storage refused {uri}: {cause}")]
+    Refused { uri: String, cause: String },
+    #[error("{0} is not in storage yet")]
+    Unsent(String),
+    /// This machine's disk, or the tree on it.
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
-fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::Io { path: path.to_owned(), cause }
+/// A snapshot's URI ends in its id.
+pub fn id_of(snapshot_uri: &str) -> &str {
+    snapshot_uri.rsplit('/').next().unwrap_or(snapshot_uri)
 }
 
-fn tree_object(name: &str) -> String {
-    format!("{name}.tree")
+/// The URI of the snapshot, if the object is a manifest.
+pub fn snapshot_of(object_uri: &str) -> Option<&str> {
+    object_uri.strip_suffix(manifest::SUFFIX)
 }
 
-fn checksum(file: &std::fs::File) -> io::Result<Vec<u8>> {
-    Ok(blake3::Hasher::new().update_reader(file)?.finalize().as_bytes().to_vec())
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
 }

@@ -1,30 +1,33 @@
-//! The manifest: magic, format version, a protobuf message, and the BLAKE3 hash of those three.
+//! The manifest: a header, then one sealed protobuf message.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
+use hibernal_api::node::{Secret, SnapshotRef};
 use prost::Message;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::cipher::{Cipher, HEADER_BYTES};
 
 pub const FORMAT_VERSION: u32 = 1;
-pub(crate) const FILE: &str = "manifest";
+pub(crate) const SUFFIX: &str = "/manifest";
 const MAGIC: &[u8; 8] = b"HIBERNAL";
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct Manifest {
     #[prost(message, required, tag = "1")]
     pub provenance: Provenance,
-    /// By path within the snapshot.
-    #[prost(btree_map = "string, message", tag = "2")]
-    pub(crate) objects: BTreeMap<String, Object>,
-    /// By tree name.
+    /// Runs name a pack by its place here. A place that no run names is left empty.
+    #[prost(message, repeated, tag = "2")]
+    pub(crate) packs: Vec<PackRef>,
     #[prost(btree_map = "string, message", tag = "3")]
-    pub trees: BTreeMap<String, TreeSummary>,
+    pub(crate) trees: BTreeMap<String, Tree>,
 }
 
 /// What a snapshot needs beside itself.
-#[derive(Clone, PartialEq, Message, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
+#[prost(skip_debug)]
 pub struct Provenance {
     #[prost(string, tag = "1")]
     pub runsc_digest: String,
@@ -33,22 +36,63 @@ pub struct Provenance {
     /// References with digests.
     #[prost(string, repeated, tag = "3")]
     pub images: Vec<String>,
-    /// The id of the golden snapshot whose root file system changes lie under this one's, or empty.
-    #[prost(string, tag = "4")]
-    pub golden_id: String,
+    #[prost(message, optional, tag = "4")]
+    pub base: Option<Base>,
     /// The disk and process limits in force, which may have come from the node's defaults.
     #[prost(uint64, tag = "5")]
     pub disk_bytes: u64,
     #[prost(uint64, tag = "6")]
     pub processes: u64,
+    #[prost(string, repeated, tag = "7")]
+    pub cpu_features: Vec<String>,
+}
+
+/// The golden snapshot whose root file system changes lie under a snapshot's own.
+#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
+#[prost(skip_debug)]
+pub struct Base {
+    #[prost(string, tag = "1")]
+    pub(crate) uri: String,
+    #[prost(bytes = "vec", tag = "2")]
+    pub(crate) key: Vec<u8>,
+    /// Its manifest, and the packs of its root file systems.
+    #[prost(string, repeated, tag = "3")]
+    pub(crate) objects: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Object {
-    #[prost(uint64, tag = "1")]
-    pub(crate) size: u64,
+#[prost(skip_debug)]
+pub(crate) struct PackRef {
+    #[prost(string, tag = "1")]
+    pub(crate) uri: String,
     #[prost(bytes = "vec", tag = "2")]
+    pub(crate) key: Vec<u8>,
+    /// Of the object as it is stored.
+    #[prost(uint64, tag = "3")]
+    pub(crate) size: u64,
+    #[prost(bytes = "vec", tag = "4")]
     pub(crate) blake3: Vec<u8>,
+    #[prost(uint64, tag = "5")]
+    pub(crate) table_offset: u64,
+    #[prost(uint64, tag = "6")]
+    pub(crate) plain_bytes: u64,
+    /// How much of that this snapshot uses, counting a block each time.
+    #[prost(uint64, tag = "7")]
+    pub(crate) live_bytes: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Tree {
+    #[prost(message, required, tag = "1")]
+    pub(crate) summary: TreeSummary,
+    /// The listing is stored as a file is. These are its size and its encoded runs.
+    #[prost(uint64, tag = "2")]
+    pub(crate) listing_bytes: u64,
+    #[prost(bytes = "vec", tag = "3")]
+    pub(crate) listing: Vec<u8>,
+    /// Every pack that the listing or a file is in.
+    #[prost(uint32, repeated, tag = "4")]
+    pub(crate) packs: Vec<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -64,23 +108,45 @@ pub struct TreeSummary {
 }
 
 impl Manifest {
-    pub(crate) fn seal(&self) -> Vec<u8> {
-        let mut bytes = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &self.encode_to_vec()].concat();
-        bytes.extend(blake3::hash(&bytes).as_bytes());
-        bytes
+    pub fn tree(&self, name: &str) -> Option<TreeSummary> {
+        Some(self.trees.get(name)?.summary)
     }
 
-    pub(crate) fn unseal(bytes: &[u8], path: &Path) -> Result<Self, Error> {
-        let damaged = |how| Error::Damaged { path: path.to_owned(), how };
-        let (sealed, hash) = bytes.split_last_chunk::<32>().ok_or_else(|| damaged("it is cut short"))?;
-        let rest = sealed.strip_prefix(MAGIC).ok_or_else(|| damaged("it is not a manifest"))?;
-        if blake3::hash(sealed) != *hash {
-            return Err(damaged("its checksum does not match"));
-        }
-        let (version, message) = rest.split_first_chunk().ok_or_else(|| damaged("it is cut short"))?;
-        match u32::from_le_bytes(*version) {
-            FORMAT_VERSION => Self::decode(message).map_err(|_| damaged("it does not parse")),
-            version => Err(Error::TooNew { path: path.to_owned(), version }),
-        }
+    /// The size of its image of memory, if it has one.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        Some(self.tree(crate::MEMORY)?.bytes)
     }
+
+    pub(crate) fn used_packs(&self) -> impl Iterator<Item = &PackRef> {
+        self.packs.iter().filter(|pack| !pack.uri.is_empty())
+    }
+
+    pub(crate) fn seal(&self, key: &Secret) -> Vec<u8> {
+        let cipher = Cipher::new(MAGIC, key);
+        [cipher.header(), &cipher.seal(0, self.encode_to_vec())].concat()
+    }
+
+    pub(crate) fn unseal(mut object: Vec<u8>, key: &Secret, uri: &str) -> Result<Self, Error> {
+        let cipher = Cipher::new(MAGIC, key);
+        cipher.check_header(&object, uri)?;
+        Self::decode(cipher.open(0, &mut object[HEADER_BYTES..], uri)?)
+            .map_err(|_| Error::Damaged { uri: uri.into(), how: "it does not parse" })
+    }
+}
+
+impl Base {
+    pub fn snapshot(&self) -> SnapshotRef {
+        SnapshotRef { uri: self.uri.clone(), key: secret(&self.key) }
+    }
+}
+
+impl PackRef {
+    pub(crate) fn secret(&self) -> Secret {
+        secret(&self.key)
+    }
+}
+
+/// A key of the wrong size opens nothing, and so is reported as damage.
+fn secret(bytes: &[u8]) -> Secret {
+    Secret(bytes.try_into().unwrap_or_default())
 }

@@ -1,71 +1,30 @@
-//! Opening snapshots, each checked against its manifest before use.
+//! Restoring a snapshot's trees. Every pack is authenticated whole before any of it is used.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, BufReader};
-use std::os::fd::BorrowedFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
+use futures::{StreamExt, TryStreamExt, stream};
+use hibernal_api::node::SnapshotRef;
 
+use crate::manifest::{SUFFIX, Tree};
+use crate::run::Run;
 use crate::tree::{self, Target};
-use crate::{Error, MEMORY, Manifest, Writer, at, checksum, manifest, tree_object};
+use crate::vault::{TRANSFERS, memory_name};
+use crate::{Base, Error, MEMORY, Manifest, Pin, Stamps, Vault, blocking};
 
-/// Forgetting costs only time, so the memo is simply emptied when it has this many.
-const MOST_REMEMBERED: usize = 65536;
-
-/// Remembers which snapshots it has checked, so that a wake does not read all of memory first.
-#[derive(Default)]
-pub struct Snapshots {
-    checked: Mutex<HashMap<PathBuf, blake3::Hash>>,
-}
-
-impl Snapshots {
-    /// Completes a snapshot, and returns once it is on disk.
-    pub fn commit(&self, writer: Writer) -> Result<Snapshot, Error> {
-        let (dir, manifest) = writer.finish()?;
-        let snapshot = Snapshot { dir, manifest };
-        self.remember(&snapshot.dir, snapshot.fingerprint()?);
-        Ok(snapshot)
-    }
-
-    pub fn open(&self, dir: &Path) -> Result<Snapshot, Error> {
-        let path = dir.join(manifest::FILE);
-        let manifest = Manifest::unseal(&fs::read(&path).map_err(at(&path))?, &path)?;
-        let snapshot = Snapshot { dir: dir.to_owned(), manifest };
-        let fingerprint = snapshot.fingerprint()?;
-        if self.checked.lock().get(dir) != Some(&fingerprint) {
-            snapshot.verify()?;
-            self.remember(dir, fingerprint);
-        }
-        Ok(snapshot)
-    }
-
-    /// Removes a snapshot, whole or not. It may be repeated.
-    pub fn remove(&self, dir: &Path) -> Result<(), Error> {
-        self.checked.lock().remove(dir);
-        match fs::remove_dir_all(dir) {
-            Err(error) if !matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                Err(at(dir)(error))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn remember(&self, dir: &Path, fingerprint: blake3::Hash) {
-        let mut checked = self.checked.lock();
-        if checked.len() >= MOST_REMEMBERED {
-            checked.clear();
-        }
-        checked.insert(dir.to_owned(), fingerprint);
-    }
-}
+const MOST_OPEN_PACKS: usize = 32;
 
 #[derive(Clone)]
 pub struct Snapshot {
-    dir: PathBuf,
-    manifest: Manifest,
+    pub(crate) vault: Arc<Vault>,
+    pub(crate) reference: SnapshotRef,
+    pub(crate) manifest: Arc<Manifest>,
+    pub(crate) fetched: Arc<AtomicU64>,
 }
 
 impl Snapshot {
@@ -73,42 +32,147 @@ impl Snapshot {
         &self.manifest
     }
 
-    /// The runtime's image of memory, and its size, if it was captured.
-    pub fn memory(&self) -> Option<(PathBuf, u64)> {
-        let objects = self.manifest.objects.iter().filter(|(name, _)| Path::new(name).starts_with(MEMORY));
-        let bytes = objects.map(|(_, object)| object.size).reduce(|sum, size| sum + size)?;
-        Some((self.dir.join(MEMORY), bytes))
+    pub fn uri(&self) -> &str {
+        &self.reference.uri
     }
 
-    pub fn unpack(&self, name: &str, root: BorrowedFd<'_>, target: Target) -> Result<(), Error> {
-        let path = self.dir.join(tree_object(name));
-        let unpack =
-            || tree::unpack(&mut BufReader::with_capacity(1 << 16, File::open(&path)?), root, target);
-        unpack().map_err(at(&path))
+    /// What has had to come from storage since it was opened.
+    pub fn fetched_bytes(&self) -> u64 {
+        self.fetched.load(Ordering::Relaxed)
     }
 
-    /// Changes whenever an object is written to or replaced.
-    fn fingerprint(&self) -> Result<blake3::Hash, Error> {
-        let mut hasher = blake3::Hasher::new();
-        for (name, object) in &self.manifest.objects {
-            let path = self.dir.join(name);
-            let file = fs::metadata(&path).map_err(at(&path))?;
-            if file.len() != object.size {
-                return Err(Error::Damaged { path, how: "its size has changed" });
-            }
-            hasher.update(&object.blake3).update(&file.ino().to_le_bytes());
-            hasher.update(&file.ctime().to_le_bytes()).update(&file.ctime_nsec().to_le_bytes());
+    /// For snapshots that are to lie over these trees of it.
+    pub fn as_base(&self, trees: &[String]) -> Base {
+        let places =
+            trees.iter().filter_map(|name| self.manifest.trees.get(name)).flat_map(|tree| &tree.packs);
+        let packs = places.map(|place| self.manifest.packs[*place as usize].uri.clone());
+        let SnapshotRef { uri, key } = &self.reference;
+        Base {
+            uri: uri.clone(),
+            key: key.0.into(),
+            objects: packs.chain([format!("{uri}{SUFFIX}")]).collect(),
         }
-        Ok(hasher.finalize())
     }
 
-    fn verify(&self) -> Result<(), Error> {
-        for (name, object) in &self.manifest.objects {
-            let path = self.dir.join(name);
-            if File::open(&path).and_then(|file| checksum(&file)).map_err(at(&path))? != object.blake3 {
-                return Err(Error::Damaged { path, how: "its checksum does not match" });
-            }
+    /// To be filled by [`StagedTree::unpack`].
+    pub fn new_stamps(&self) -> io::Result<Stamps> {
+        Stamps::new(&self.vault.scratch, self.uri())
+    }
+
+    /// Fetches and expands whatever the tree needs. `None` if the snapshot has no such tree.
+    pub async fn stage(&self, name: &str) -> Result<Option<StagedTree>, Error> {
+        let Some(tree) = self.manifest.trees.get(name) else { return Ok(None) };
+        let expansions = tree.packs.iter().map(|&place| async move {
+            Ok::<_, Error>((
+                place,
+                self.vault.expanded(&self.manifest.packs[place as usize], &self.fetched).await?,
+            ))
+        });
+        let packs =
+            stream::iter(expansions.collect::<Vec<_>>()).buffer_unordered(TRANSFERS).try_collect().await?;
+        Ok(Some(StagedTree { vault: self.vault.clone(), tree: tree.clone(), packs }))
+    }
+
+    /// A directory with the runtime's image of memory, if the snapshot has one.
+    pub async fn memory(&self) -> Result<Option<Pin>, Error> {
+        let name = memory_name(self.uri());
+        let _making = self.vault.lock(&name).await;
+        if let Some(image) = self.vault.plain.get(&name) {
+            return Ok(Some(image));
         }
-        Ok(())
+        let Some(staged) = self.stage(MEMORY).await? else { return Ok(None) };
+        blocking(move || {
+            let dir = tempfile::tempdir_in(&staged.vault.scratch)?;
+            staged.unpack(File::open(&dir)?.as_fd(), Target::Empty, None)?;
+            Ok(Some(staged.vault.plain.insert(&name, &dir.keep())?))
+        })
+        .await
+    }
+}
+
+/// A tree whose packs are all at hand in their plain form.
+pub struct StagedTree {
+    vault: Arc<Vault>,
+    tree: Tree,
+    packs: HashMap<u32, Pin>,
+}
+
+impl StagedTree {
+    /// Blocks.
+    pub fn unpack(
+        &self,
+        root: BorrowedFd<'_>,
+        target: Target,
+        stamps: Option<&mut Stamps>,
+    ) -> Result<(), Error> {
+        let mut packs = Packs { pins: &self.packs, open: HashMap::new() };
+        let mut listing = tempfile::tempfile_in(&self.vault.scratch)?;
+        packs.copy_runs(&mut &self.tree.listing[..], &listing, self.tree.listing_bytes, None)?;
+        listing.rewind()?;
+        let listing = BufReader::with_capacity(1 << 16, listing);
+        Ok(tree::unpack(&mut Contents { listing, packs, stamps }, root, target)?)
+    }
+}
+
+struct Packs<'a> {
+    pins: &'a HashMap<u32, Pin>,
+    open: HashMap<u32, File>,
+}
+
+impl Packs<'_> {
+    fn copy_runs(
+        &mut self,
+        runs: &mut impl Read,
+        mut file: &File,
+        size: u64,
+        mut stamps: Option<&mut Stamps>,
+    ) -> io::Result<()> {
+        let mut end = 0;
+        while let Some(run) = Run::read(runs)? {
+            if run.file_offset != end {
+                file.seek(SeekFrom::Start(run.file_offset))?;
+            }
+            let (mut pack, length) = (self.open(run.pack)?, u64::from(run.length));
+            pack.seek(SeekFrom::Start(run.pack_offset.into()))?;
+            // Within one file system the kernel copies, or shares the extents.
+            if io::copy(&mut pack.take(length), &mut file)? != length {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            stamps.as_mut().map_or(Ok(()), |stamps| stamps.add_run(&run))?;
+            end = run.file_offset + length;
+        }
+        if end == size { Ok(()) } else { file.set_len(size) }
+    }
+
+    fn open(&mut self, place: u32) -> io::Result<&File> {
+        if self.open.len() > MOST_OPEN_PACKS {
+            self.open.clear();
+        }
+        Ok(match self.open.entry(place) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(closed) => {
+                closed.insert(File::open(self.pins.get(&place).ok_or(io::ErrorKind::InvalidData)?.path())?)
+            }
+        })
+    }
+}
+
+struct Contents<'a> {
+    listing: BufReader<File>,
+    packs: Packs<'a>,
+    stamps: Option<&'a mut Stamps>,
+}
+
+impl Read for Contents<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.listing.read(buffer)
+    }
+}
+
+impl tree::Source for Contents<'_> {
+    fn fill(&mut self, file: &File, size: u64, finish: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        self.packs.copy_runs(&mut self.listing, file, size, self.stamps.as_deref_mut())?;
+        finish()?;
+        self.stamps.as_mut().map_or(Ok(()), |stamps| stamps.end_file(&rustix::fs::fstat(file)?))
     }
 }

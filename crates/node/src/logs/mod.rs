@@ -4,20 +4,20 @@ mod entry;
 mod file;
 mod recorder;
 
-use std::collections::HashMap;
+
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::{fs, io};
 
 use futures::{TryStreamExt, stream};
 use hibernal_api::hibernal::{LogBatch, LogSource, StreamLogsRequest};
 use hibernal_sandbox::Sandbox;
-use parking_lot::Mutex;
+use hibernal_api::weak_map::WeakMap;
 use tonic::codegen::BoxStream;
 
 use self::file::{Log, Reader};
 pub use self::recorder::Recorder;
-use crate::wake::failed;
+use crate::errors::failed;
 
 const CONTAINERS: (&str, u64) = ("containers", 4 << 20);
 /// Apart, so that a chatty workload cannot push it out.
@@ -26,12 +26,12 @@ const LIFECYCLE: (&str, u64) = ("lifecycle", 64 << 10);
 pub struct Logs {
     dir: PathBuf,
     /// Those that are being written or read, so that writers can wake followers.
-    open: Mutex<HashMap<PathBuf, Weak<Log>>>,
+    open: WeakMap<PathBuf, Log>,
 }
 
 impl Logs {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, open: Mutex::default() }
+        Self { dir, open: WeakMap::default() }
     }
 
     pub fn record(&self, uid: &str, sandbox: &Sandbox) -> io::Result<Recorder> {
@@ -67,15 +67,6 @@ impl Logs {
 
     fn log(&self, uid: &str, (name, file_bytes): (&str, u64)) -> Arc<Log> {
         let path = self.dir.join(uid).join(name).with_extension("log");
-        let mut open = self.open.lock();
-        if let Some(log) = open.get(&path).and_then(Weak::upgrade) {
-            return log;
-        }
-        if open.len() == open.capacity() {
-            open.retain(|_, log| log.strong_count() > 0);
-        }
-        let log = Arc::new(Log::new(path.clone(), file_bytes));
-        open.insert(path, Arc::downgrade(&log));
-        log
+        self.open.get_or(path.clone(), || Log::new(path, file_bytes))
     }
 }

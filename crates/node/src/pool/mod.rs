@@ -3,23 +3,26 @@
 //! Each shelf holds interchangeable, frozen sandboxes: prepared ones for one spec, or spares of one
 //! template. Takes record demand, `plan` shares the memory budget by it, and `refill` does the work.
 
-mod parking;
+mod keeping;
 mod plan;
 mod refill;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::Result;
 use futures::future::join_all;
 use hibernal_sandbox::{Sandbox, Spec};
+use hibernal_snapshot::Stamps;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::parking::Parking;
+use self::keeping::Keeping;
+pub use self::keeping::{Kept, LastCapture, Remains};
 use self::plan::Demand;
 use crate::launch::Launch;
 use crate::machine::Machine;
@@ -27,8 +30,8 @@ use crate::machine::Machine;
 /// Measured: gVisor's kernel and file server before a restore, and above the workload's pages after one.
 const PREPARED_BYTES: u64 = 16 << 20;
 const SPARE_BYTES: u64 = 32 << 20;
-/// The share of the budget that is set aside for parked sandboxes.
-const PARKING_SHARE: u64 = 4;
+
+type Stock = (Arc<Sandbox>, Option<Stamps>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Label {
@@ -38,17 +41,19 @@ enum Label {
 
 struct Shelf {
     launch: Arc<Launch>,
-    sandboxes: Vec<Arc<Sandbox>>,
+    sandboxes: Vec<Stock>,
     demand: Demand,
     /// Failures in a row, and when to try again.
     setback: Option<(u32, Instant)>,
 }
 
 pub struct Pool {
-    pub parking: Parking,
+    pub keeping: Keeping,
     machine: Arc<Machine>,
     budget: u64,
-    shelves: Mutex<HashMap<Label, Shelf>>,
+/// The machine is short of memory.
+squeezed: AtomicBool,
+ shelves: Mutex<HashMap<Label, Shelf>>,
     changed: Notify,
     closing: CancellationToken,
     refilling: TaskTracker,
@@ -56,11 +61,11 @@ pub struct Pool {
 
 impl Pool {
     pub fn start(machine: Arc<Machine>, budget: u64) -> Arc<Self> {
-        let for_parking = budget / PARKING_SHARE;
+        
         let pool = Arc::new(Self {
-            parking: Parking::new(machine.clone(), (for_parking / PREPARED_BYTES) as usize),
+            keeping: Keeping::new(machine.clone(), budget / 2),
             machine,
-            budget: budget - for_parking,
+            budget: budget / 2, squeezed: AtomicBool::new(false),
             shelves: Mutex::default(),
             changed: Notify::new(),
             closing: CancellationToken::new(),
@@ -71,7 +76,7 @@ impl Pool {
     }
 
     pub fn want_spares(&self, launch: &Arc<Launch>) {
-        if launch.memory.is_some() {
+        if launch.memory_bytes().is_some() {
             self.add_shelf(Label::Spares(launch.template.uid.clone()), launch);
         }
     }
@@ -80,7 +85,7 @@ impl Pool {
         self.add_shelf(Label::prepared(launch), launch);
     }
 
-    pub async fn take_spare(&self, template_uid: &str) -> Option<(Arc<Launch>, Arc<Sandbox>)> {
+    pub async fn take_spare(&self, template_uid: &str) -> Option<(Arc<Launch>, Arc<Sandbox>, Option<Stamps>)> {
         self.take(&Label::Spares(template_uid.to_owned())).await
     }
 
@@ -97,9 +102,27 @@ impl Pool {
         Ok(())
     }
 
-    pub async fn cool(&self, template_uid: &str) {
-        self.empty(|shelf| shelf.launch.template.uid == template_uid).await;
-        self.parking.discard(|parked| parked.template_uid == template_uid).await;
+    /// Gives up the shelves and remains that `unwanted` picks by template uid and spec.
+    pub async fn cool(&self, unwanted: impl Fn(&str, &Spec) -> bool) {
+        self.empty(|shelf| unwanted(&shelf.launch.template.uid, &shelf.launch.spec)).await;
+        self.keeping.discard(|remains| unwanted(&remains.template_uid, &remains.spec)).await;
+    }
+
+    /// While it is, nothing more is stocked or left resident.
+    pub fn set_squeezed(&self, squeezed: bool) {
+        if self.squeezed.swap(squeezed, Ordering::Relaxed) && !squeezed {
+            self.changed.notify_one();
+        }
+    }
+
+    pub fn is_squeezed(&self) -> bool {
+        self.squeezed.load(Ordering::Relaxed)
+    }
+
+    /// Says whether there was any.
+    pub async fn drop_stock(&self) -> bool {
+        let stock: Vec<_> = self.shelves.lock().values_mut().flat_map(|shelf| shelf.sandboxes.split_off(0)).collect();
+        !destroy(stock).await.is_empty()
     }
 
     pub async fn close(&self) {
@@ -107,8 +130,12 @@ impl Pool {
         self.refilling.close();
         self.refilling.wait().await;
         self.empty(|_| true).await;
-        self.parking.close().await;
+        self.keeping.close().await;
     }
+
+    fn budget(&self) -> u64 {
+ if self.is_squeezed() { 0 } else { self.budget }
+}
 
     fn add_shelf(&self, label: Label, launch: &Arc<Launch>) {
         let demand = Demand::new(Instant::now());
@@ -117,9 +144,9 @@ impl Pool {
         self.changed.notify_one();
     }
 
-    async fn take(&self, label: &Label) -> Option<(Arc<Launch>, Arc<Sandbox>)> {
+    async fn take(&self, label: &Label) -> Option<(Arc<Launch>, Arc<Sandbox>, Option<Stamps>)> {
         self.changed.notify_one();
-        let (launch, sandbox) = {
+        let (launch, (sandbox, stamps)) = {
             let mut shelves = self.shelves.lock();
             let shelf = shelves.get_mut(label)?;
             shelf.demand.record(Instant::now());
@@ -129,27 +156,28 @@ impl Pool {
             sandbox.destroy().await;
             return None;
         }
-        Some((launch, sandbox))
+        Some((launch, sandbox, stamps))
     }
 
-    async fn shelve(&self, label: &Label, sandbox: Arc<Sandbox>) {
+    async fn shelve(&self, label: &Label, stock: Stock) {
         if let Some(shelf) = self.shelves.lock().get_mut(label)
-            && label.cost(&shelf.launch) <= self.budget
+            && label.cost(&shelf.launch) <= self.budget()
         {
             shelf.setback = None;
-            return shelf.sandboxes.push(sandbox);
-        }
-        sandbox.destroy().await;
+            return shelf.sandboxes.push(stock);
+}
+stock.0.destroy().await;
     }
 
     async fn empty(&self, unwanted: impl Fn(&Shelf) -> bool) {
         let shelves: Vec<_> = self.shelves.lock().extract_if(|_, shelf| unwanted(shelf)).collect();
         self.changed.notify_one();
-        join_all(
-            shelves.iter().flat_map(|(_, shelf)| &shelf.sandboxes).map(|it| it.destroy()).collect::<Vec<_>>(),
-        )
-        .await;
+        destroy(shelves.into_iter().flat_map(|(_, shelf)| shelf.sandboxes).collect()).await;
     }
+}
+
+fn destroy(stock: Vec<Stock>) -> impl Future<Output = Vec<()>> {
+    join_all(stock.into_iter().map(|(sandbox, _)| async move { sandbox.destroy().await }))
 }
 
 impl Label {
@@ -159,8 +187,7 @@ impl Label {
 
     /// The memory that each of its sandboxes holds.
     fn cost(&self, launch: &Launch) -> u64 {
-        match (self, &launch.memory) {
-            (Self::Spares(_), Some((_, bytes))) => SPARE_BYTES + bytes,
+        match (self, launch.memory_bytes()) { (Self::Spares(_), Some(bytes)) => SPARE_BYTES + bytes,
             _ => PREPARED_BYTES * launch.spec.containers.len() as u64,
         }
     }

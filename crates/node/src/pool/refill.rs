@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use hibernal_sandbox::{Sandbox, blocking};
+use hibernal_snapshot::Stamps;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::plan::{Wish, share};
-use super::{Label, Pool};
+use super::{Label, Pool, Stock, destroy};
 use crate::launch::Launch;
 use crate::workload::Identity;
 
@@ -23,7 +24,7 @@ const LONGEST_SETBACK: Duration = Duration::from_hours(1);
 
 #[derive(Default)]
 struct Work {
-    surplus: Vec<Arc<Sandbox>>,
+    surplus: Vec<Stock>,
     /// Emptiest first.
     short: Vec<(usize, Label, Arc<Launch>)>,
 }
@@ -32,9 +33,7 @@ impl Pool {
     pub(super) async fn keep_filled(self: Arc<Self>) {
         while !self.closing.is_cancelled() {
             let Work { surplus, short } = self.review();
-            for sandbox in surplus {
-                sandbox.destroy().await;
-            }
+            destroy(surplus).await;
             let is_full = short.is_empty();
             let making: Vec<_> = (short.into_iter().take(self.machine.idle_turns()))
                 .map(|(_, label, launch)| self.add_one(label, launch))
@@ -63,7 +62,7 @@ impl Pool {
             })
             .collect();
         let mut work = Work::default();
-        for ((label, shelf), granted) in shelves.into_iter().zip(share(self.budget, &wishes)) {
+        for ((label, shelf), granted) in shelves.into_iter().zip(share(self.budget(), &wishes)) {
             let held = shelf.sandboxes.len();
             if held > granted {
                 work.surplus.extend(shelf.sandboxes.drain(granted..));
@@ -81,7 +80,7 @@ impl Pool {
             Label::Prepared(..) => self.make_prepared(&launch).await,
         };
         match made {
-            Ok(sandbox) => self.shelve(&label, sandbox).await,
+            Ok(stock) => self.shelve(&label, stock).await,
             Err(_) if self.closing.is_cancelled() => {}
             Err(error) => {
                 if let Some(shelf) = self.shelves.lock().get_mut(&label) {
@@ -97,12 +96,12 @@ impl Pool {
         }
     }
 
-    async fn make_prepared(&self, launch: &Launch) -> Result<Arc<Sandbox>> {
+    async fn make_prepared(&self, launch: &Launch) -> Result<Stock> {
         let (machine, bytes) = (self.machine.clone(), launch.spec.limits.disk_bytes);
         let disk = blocking(move || machine.host.empty_disk(bytes)).await?;
         let sandbox = self.machine.host.prepare(launch.spec.clone(), disk, true).await?;
         let frozen = sandbox.freeze().await;
-        keep_if(sandbox, frozen).await
+        keep_if(sandbox, None, frozen).await
     }
 
     pub(super) async fn make_spare(
@@ -110,24 +109,25 @@ impl Pool {
         launch: &Arc<Launch>,
         background: bool,
         cancel: &CancellationToken,
-    ) -> Result<Arc<Sandbox>> {
-        let sandbox = launch.prepare(&self.machine, background).await?;
+    ) -> Result<Stock> {
+        let (memory, files) = tokio::try_join!(launch.memory(), launch.files())?;
+ let (sandbox, stamps) = launch.prepare(&files, &self.machine, background).await?;
         let restore = async {
             Identity::golden(&launch.template).publish(&launch.template.definition, &sandbox)?;
             // All of memory now, or it would load after the thaw, while a request waits.
-            launch.start(&sandbox, false).await.map_err(|crash| anyhow!(crash.message))?;
+            launch.start(&sandbox, memory, false).await.map_err(|crash| anyhow!(crash.message))?;
             launch.until_ready(&sandbox).await.map_err(|crash| anyhow!(crash.message))?;
             sandbox.freeze().await?;
             anyhow::Ok(sandbox.discard_output()?)
         };
         let restored = cancel.run_until_cancelled(restore).await.context("it was called off").flatten();
-        keep_if(sandbox, restored).await
+        keep_if(sandbox, stamps, restored).await
     }
 }
 
-async fn keep_if(sandbox: Sandbox, ready: Result<()>) -> Result<Arc<Sandbox>> {
+async fn keep_if(sandbox: Sandbox, stamps: Option<Stamps>, ready: Result<()>) -> Result<Stock> {
     if ready.is_err() {
         sandbox.destroy().await;
     }
-    ready.map(|()| Arc::new(sandbox))
+    ready.map(|()| (Arc::new(sandbox), stamps))
 }

@@ -1,4 +1,4 @@
-//! A directory tree as one stream: owners, modes, times, xattrs, hard links, holes and overlay marks.
+//! A directory tree as one listing: owners, modes, times, xattrs, hard links and overlay marks.
 //!
 //! An untrusted workload shaped the tree. Every path is resolved beneath the root with no symbolic link
 //! followed, and only directories and regular files are ever opened.
@@ -12,17 +12,17 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-pub use pack::pack;
+pub use pack::{Sink, pack};
 use prost::Message;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-pub use unpack::{Target, unpack};
+pub use unpack::{Source, Target, unpack};
 
 const OPAQUE: &[u8] = b"trusted.overlay.opaque";
 const REDIRECT: &[u8] = b"trusted.overlay.redirect";
 /// Above a path, a link target and all the xattrs that ext4 holds for a file.
 const LONGEST_ENTRY: u32 = 1 << 20;
 
-/// Parents come before their children. A regular file's entry is followed by its extents.
+/// Parents come before their children. A regular file's entry is followed by what the `Sink` says of its contents.
 #[derive(Clone, PartialEq, Message)]
 struct Entry {
     /// Relative to the root, which is `.`.
@@ -43,7 +43,7 @@ struct Entry {
     size: u64,
     #[prost(bytes = "vec", tag = "8")]
     symlink_target: Vec<u8>,
-    /// The path of an earlier entry that is the same file. No extents follow.
+    /// The path of an earlier entry that is the same file. Nothing follows.
     #[prost(bytes = "vec", tag = "9")]
     hard_link_to: Vec<u8>,
     #[prost(message, repeated, tag = "10")]
@@ -80,7 +80,7 @@ impl Entry {
     }
 }
 
-fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {
+pub(crate) fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     from.read_exact(&mut bytes).map(|()| bytes)
 }

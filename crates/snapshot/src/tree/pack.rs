@@ -6,11 +6,10 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, SeekFrom};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
 use super::{Entry, REDIRECT, Xattr, list, naming, open_directory, xattr_names};
 use crate::TreeSummary;
@@ -18,9 +17,14 @@ use crate::TreeSummary;
 /// `PATH_MAX`, less its terminator.
 const LONGEST_PATH: usize = 4095;
 
-pub fn pack(root: BorrowedFd<'_>, archive: &mut impl Write) -> io::Result<TreeSummary> {
+pub trait Sink: Write {
+    /// Stores a regular file's contents and writes where they went. Returns their size without holes.
+    fn add_contents(&mut self, file: &File, stat: &Stat) -> io::Result<u64>;
+}
+
+pub fn pack(root: BorrowedFd<'_>, archive: &mut impl Sink) -> io::Result<TreeSummary> {
     let mut packer =
-        Packer { archive, summary: TreeSummary::default(), links: HashMap::new(), buffer: vec![0; 1 << 18] };
+        Packer { archive, summary: TreeSummary::default(), links: HashMap::new(), buffer: vec![0; 1 << 16] };
     let top = PathBuf::from(".");
     packer.add(&open_directory(root, &top)?, top.as_os_str(), &top)?;
     // Depth first, with only the names of the directories on the way down in memory.
@@ -50,7 +54,7 @@ struct Packer<'a, W> {
     buffer: Vec<u8>,
 }
 
-impl<W: Write> Packer<'_, W> {
+impl<W: Sink> Packer<'_, W> {
     /// Returns the names of the children that are directories.
     fn add_children(&mut self, root: BorrowedFd<'_>, path: &Path) -> io::Result<Vec<std::ffi::OsString>> {
         let directory = open_directory(root, path).map_err(naming(path))?;
@@ -98,7 +102,7 @@ impl<W: Write> Packer<'_, W> {
                 } else {
                     entry.size = stat.st_size as u64;
                     self.write(&entry)?;
-                    self.write_extents(&file, entry.size)?;
+                    self.summary.bytes += self.archive.add_contents(&file, &stat)?;
                 }
             }
             FileType::Symlink => {
@@ -125,28 +129,5 @@ impl<W: Write> Packer<'_, W> {
             xattrs.push(Xattr { name, value: self.buffer[..length].to_vec() });
         }
         Ok(xattrs)
-    }
-
-    /// Each extent is its length, its offset and its bytes. A length of zero ends the file.
-    fn write_extents(&mut self, file: &File, size: u64) -> io::Result<()> {
-        let mut end = 0;
-        while end < size {
-            let mut offset = match rustix::fs::seek(file, SeekFrom::Data(end)) {
-                Err(Errno::NXIO) => break,
-                offset => offset?,
-            };
-            end = rustix::fs::seek(file, SeekFrom::Hole(offset))?;
-            self.summary.bytes += end - offset;
-            self.archive.write_all(&(end - offset).to_le_bytes())?;
-            self.archive.write_all(&offset.to_le_bytes())?;
-            while offset < end {
-                let length = (end - offset).min(self.buffer.len() as u64);
-                let piece = &mut self.buffer[..length as usize];
-                file.read_exact_at(piece, offset)?;
-                self.archive.write_all(piece)?;
-                offset += length;
-            }
-        }
-        self.archive.write_all(&0u64.to_le_bytes())
     }
 }

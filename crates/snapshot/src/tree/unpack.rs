@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufRead};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use super::{Entry, OPAQUE, REDIRECT, as_path, list, naming, open_directory, read_array, xattr_names};
+use super::{Entry, OPAQUE, REDIRECT, as_path, list, naming, open_directory, xattr_names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -22,7 +22,12 @@ pub enum Target {
     Merged,
 }
 
-pub fn unpack(archive: &mut impl BufRead, root: BorrowedFd<'_>, target: Target) -> io::Result<()> {
+pub trait Source: Read {
+    /// Writes the contents that the listing describes next, and then calls `finish`.
+    fn fill(&mut self, file: &File, size: u64, finish: impl FnOnce() -> io::Result<()>) -> io::Result<()>;
+}
+
+pub fn unpack(archive: &mut impl Source, root: BorrowedFd<'_>, target: Target) -> io::Result<()> {
     let mut unpacker = Unpacker { root, target, parent: None };
     let mut directories = Vec::new();
     let mut replayed = HashSet::new();
@@ -66,7 +71,7 @@ struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    fn create(&mut self, entry: &Entry, archive: &mut impl BufRead) -> io::Result<()> {
+    fn create(&mut self, entry: &Entry, archive: &mut impl Source) -> io::Result<()> {
         let (parent_path, name) = split(&entry.path)?;
         let (_, parent) = match &mut self.parent {
             Some(open) if open.0 == parent_path => open,
@@ -93,8 +98,7 @@ impl Unpacker<'_> {
             FileType::RegularFile => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let file = File::from(rustix::fs::openat(parent, name, flags, Mode::RUSR)?);
-                read_extents(archive, &file, entry.size)?;
-                return set_attributes(file.as_fd(), entry, self.target);
+                return archive.fill(&file, entry.size, || set_attributes(file.as_fd(), entry, self.target));
             }
             FileType::Symlink => rustix::fs::symlinkat(as_path(&entry.symlink_target), parent, name)?,
             FileType::CharacterDevice if self.target == Target::Merged => return Ok(()),
@@ -124,27 +128,6 @@ fn remove(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
             std::fs::remove_dir_all(Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name))
         }
         Err(error) => Err(error.into()),
-    }
-}
-
-fn read_extents(archive: &mut impl BufRead, file: &File, size: u64) -> io::Result<()> {
-    let mut offset = 0;
-    loop {
-        let mut left = u64::from_le_bytes(read_array(archive)?);
-        if left == 0 {
-            return if offset == size { Ok(()) } else { file.set_len(size) };
-        }
-        offset = u64::from_le_bytes(read_array(archive)?);
-        while left > 0 {
-            let buffered = archive.fill_buf()?;
-            let length = left.min(buffered.len() as u64);
-            if length == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            file.write_all_at(&buffered[..length as usize], offset)?;
-            archive.consume(length as usize);
-            (offset, left) = (offset + length, left - length);
-        }
     }
 }
 

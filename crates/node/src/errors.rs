@@ -1,0 +1,25 @@
+//! The node's failures as statuses.
+
+use hibernal_snapshot::Error;
+use tonic::{Code, Status};
+
+pub fn cancelled() -> Status {
+    Status::unavailable("the wake was called off")
+}
+
+pub fn not_running() -> Status {
+    Status::failed_precondition("it has no sandbox on its worker")
+}
+
+/// It is the node's fault, unless an image or a snapshot is to blame.
+pub fn failed(error: impl Into<anyhow::Error>) -> Status {
+    let error = error.into();
+    let code = match error.downcast_ref() {
+        Some(Error::Unreachable { .. }) => Code::Unavailable,
+        Some(Error::Io(_)) => Code::Internal,
+        Some(_) => Code::FailedPrecondition,
+        None if error.is::<hibernal_image::Error>() => Code::FailedPrecondition,
+        None => Code::Internal,
+    };
+    Status::new(code, format!("{error:#}"))
+}

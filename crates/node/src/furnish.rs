@@ -1,0 +1,130 @@
+//! Getting a sandbox that has an actor's files, by the quickest tier that is at hand.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use hibernal_api::ate::{SnapshotFidelity, WakeTier};
+use hibernal_api::node::{Origin, WakeRequest};
+use hibernal_sandbox::Sandbox;
+use hibernal_snapshot::{Pin, Provenance, Stamps};
+use tokio::sync::SemaphorePermit;
+use tonic::Status;
+
+use crate::LocalNode;
+use crate::errors::{cancelled, failed};
+use crate::launch::Launch;
+use crate::pool::Kept;
+
+pub struct Furnished<'a> {
+    pub sandbox: Arc<Sandbox>,
+    pub stamps: Option<Stamps>,
+    pub tier: WakeTier,
+    pub provenance: Provenance,
+    pub fidelity: SnapshotFidelity,
+    /// `None` if the workloads are in the sandbox already.
+    pub start: Option<Start<'a>>,
+}
+
+pub struct Start<'a> {
+    pub launch: Arc<Launch>,
+    pub memory: Option<Pin>,
+    pub turn: SemaphorePermit<'a>,
+}
+
+impl LocalNode {
+    pub(crate) async fn furnish(&self, request: &WakeRequest) -> Result<Furnished<'_>, Status> {
+        let mut parked = match self.kept_for(request).await {
+            Some(kept) if kept.is_resident() => match revive(kept).await {
+                Some(resident) => return Ok(resident),
+                None => None,
+            },
+            other => other,
+        };
+        if request.origin == Origin::Template
+            && let Some((launch, sandbox, stamps)) = self.pool.take_spare(&request.template.uid).await
+        {
+            let (provenance, fidelity) = (launch.provenance.clone(), launch.fidelity);
+            return Ok(Furnished { sandbox, stamps, tier: WakeTier::Spare, provenance, fidelity, start: None });
+        }
+        let furnished = self.furnish_anew(request, &mut parked).await;
+        if let Some(unused) = parked {
+            unused.destroy().await;
+        }
+        furnished
+    }
+
+    /// What the actor left behind, if that is the very snapshot and template on record.
+    async fn kept_for(&self, request: &WakeRequest) -> Option<Kept> {
+        let kept = self.pool.keeping.take(&request.actor.uid)?;
+        let is_current = matches!(&request.origin, Origin::Snapshot(it, _) if it.uri == kept.remains.capture.uri);
+        if is_current && kept.remains.template_uid == request.template.uid {
+            return Some(kept);
+        }
+        kept.destroy().await;
+        None
+    }
+
+    async fn furnish_anew(&self, request: &WakeRequest, parked: &mut Option<Kept>) -> Result<Furnished<'_>, Status> {
+        let WakeRequest { template, origin, cancel, .. } = request;
+        let gather = async {
+            let launch = Launch::plan(&self.machine, template.clone(), origin).await?;
+            if *origin == Origin::Template {
+                self.pool.want_spares(&launch);
+            }
+            let fits = parked.as_ref().is_some_and(|kept| kept.remains.spec == launch.spec);
+            let files = async { if fits { Ok(None) } else { launch.files().await.map(Some) } };
+            let (memory, files) = tokio::try_join!(launch.memory(), files).context("cannot read its snapshot")?;
+            anyhow::Ok((Start { launch, memory, turn: self.machine.turn().await }, files))
+        };
+        let (start, files) = cancel.run_until_cancelled(gather).await.ok_or_else(cancelled)?.map_err(failed)?;
+        let launch = &start.launch;
+        let find = async {
+            let files = match (files, parked) {
+                (Some(files), _) => files,
+                (None, parked) => match unpark(parked.take()).await {
+                    Some((sandbox, stamps)) => return Ok((sandbox, stamps, WakeTier::Prepared)),
+                    None => launch.files().await?,
+                },
+            };
+            if *origin != Origin::GoldenBuild
+                && launch.suits_prepared()
+                && let Some(sandbox) = self.pool.take_prepared(launch).await
+            {
+                match launch.fill(&files, &sandbox).await {
+                    Ok(stamps) => return Ok((sandbox, stamps, WakeTier::Prepared)),
+                    Err(error) => tracing::warn!("cannot use a prepared sandbox: {error:#}"),
+                }
+                sandbox.destroy().await;
+            }
+            let (sandbox, stamps) = launch.prepare(&files, &self.machine, false).await.context("cannot make its sandbox")?;
+            anyhow::Ok((Arc::new(sandbox), stamps, WakeTier::Unprepared))
+        };
+        let (sandbox, stamps, tier) = find.await.map_err(failed)?;
+        let tier = if start.memory.is_some() { tier } else { WakeTier::Cold };
+        let (provenance, fidelity) = (launch.provenance.clone(), launch.fidelity);
+        Ok(Furnished { sandbox, stamps, tier, provenance, fidelity, start: Some(start) })
+    }
+}
+
+/// A resident copy that will not go on is dropped, and the snapshot is restored in its place.
+async fn revive(kept: Kept) -> Option<Furnished<'static>> {
+    let provenance = kept.remains.provenance.clone();
+    let (sandbox, stamps) = unpark(Some(kept)).await?;
+    if let Err(error) = sandbox.unpause().await {
+        tracing::warn!("cannot wake a resident copy: {error:#}");
+        sandbox.destroy().await;
+        return None;
+    }
+    let (tier, fidelity) = (WakeTier::Resident, SnapshotFidelity::Memory);
+    Some(Furnished { sandbox, stamps, tier, provenance, fidelity, start: None })
+}
+
+async fn unpark(kept: Option<Kept>) -> Option<(Arc<Sandbox>, Option<Stamps>)> {
+    let Kept { remains, form } = kept?;
+    let sandbox = form.sandbox().await?;
+    if sandbox.has_ended() {
+        sandbox.destroy().await;
+        return None;
+    }
+    Some((sandbox, remains.stamps))
+}
