@@ -49,6 +49,8 @@ pub struct Vault {
     outbox: PathBuf,
     storage: Storage,
     locks: WeakMap<String, Mutex<()>>,
+    /// Packs whose only copy failed a check. A writer reads just a pack's table, and would not notice.
+    damaged: parking_lot::Mutex<HashSet<String>>,
     uploads: Semaphore,
     expansions: Semaphore,
 }
@@ -72,6 +74,7 @@ impl Vault {
             outbox,
             storage: Storage::default(),
             locks: WeakMap::default(),
+            damaged: parking_lot::Mutex::default(),
             uploads: Semaphore::new(MOST_TRANSFERS),
             expansions: Semaphore::new(MOST_TRANSFERS),
         }))
@@ -217,7 +220,17 @@ impl Vault {
             owned.expand(object, file.as_file())?;
             Ok(vault.plain.insert(&name, &file.into_temp_path().keep().map_err(io::Error::from)?)?)
         };
-        self.read(&pack.uri, fetched, expand).await
+        self.read(&pack.uri, fetched, expand).await.inspect_err(|error| self.note_damage(error))
+    }
+
+    pub(crate) fn is_damaged(&self, uri: &str) -> bool {
+        self.damaged.lock().contains(uri)
+    }
+
+    fn note_damage(&self, error: &Error) {
+        if let Error::Damaged { uri, .. } | Error::TooNew { uri, .. } = error {
+            self.damaged.lock().insert(uri.clone());
+        }
     }
 
     pub(crate) async fn lock(&self, name: &str) -> OwnedMutexGuard<()> {
@@ -290,7 +303,7 @@ impl Vault {
                 let object = read_all(file)?;
                 pack.map_or(Ok(()), |pack| pack.check(&object)).map(|()| object)
             });
-            vault.storage.put(&uri, object.await?).await?;
+            vault.storage.put(&uri, object.await.inspect_err(|error| vault.note_damage(error))?).await?;
             let cache = vault.clone();
             blocking(move || Ok(cache.sealed.insert(&name, &path).map(drop)?)).await
         }

@@ -61,7 +61,7 @@ impl Writer {
         let shared = worth_sharing(golden.as_ref(), previous.as_ref());
         let expected = shared.iter().map(|pack| pack.plain_bytes as usize / BLOCK_BYTES).sum();
         let mut blocks = Blocks::new(&snapshot.uri, &vault.scratch, hash_key, expected)?;
-        for pack in shared {
+        for pack in shared.into_iter().filter(|pack| !vault.is_damaged(&pack.uri)) {
             // What a pack that is out of reach or damaged holds is stored anew.
             let Some(sealed) = by(deadline, vault.sealed(&pack.uri)).await else { continue };
             let share = move || match blocks.share(&pack, &sealed) {
