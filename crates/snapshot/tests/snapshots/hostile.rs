@@ -9,8 +9,9 @@ use hibernal_snapshot::tree::Target;
 use prost::Message;
 use tempfile::TempDir;
 
+use crate::inline::{pack, unpack};
 use crate::listing::{assert_same, listing};
-use crate::{pack, scratch, unpack};
+use crate::scratch;
 
 const SECRET: &[u8] = b"not the actor's";
 const FILE: u32 = 0o100_777;
@@ -59,9 +60,6 @@ fn stream(entries: &[Forged]) -> Vec<u8> {
     for entry in entries.iter().chain([&Forged::default()]) {
         stream.extend((entry.encoded_len() as u32).to_le_bytes());
         stream.extend(entry.encode_to_vec());
-        if entry.mode == FILE && entry.hard_link_to.is_empty() {
-            stream.extend(0u64.to_le_bytes());
-        }
     }
     stream
 }

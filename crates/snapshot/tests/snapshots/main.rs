@@ -1,19 +1,19 @@
 //! Snapshots and their trees, on real file systems. These tests need root.
 
+mod caches;
+mod chain;
 mod changes;
 mod hostile;
+mod inline;
 mod listing;
+mod node;
 mod overlay;
 mod round_trip;
 mod stored;
+mod streaming;
 
-use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
-use std::path::Path;
+use std::time::Duration;
 
-use hibernal_snapshot::TreeSummary;
-use hibernal_snapshot::tree::{self, Target};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tempfile::TempDir;
 
@@ -36,12 +36,7 @@ fn seeded(cases: u32) -> TestRunner {
     })
 }
 
-fn pack(root: &Path) -> io::Result<(Vec<u8>, TreeSummary)> {
-    let mut stream = Vec::new();
-    let summary = tree::pack(File::open(root)?.as_fd(), &mut stream)?;
-    Ok((stream, summary))
-}
-
-fn unpack(mut stream: &[u8], root: &Path, target: Target) -> io::Result<()> {
-    tree::unpack(&mut stream, File::open(root)?.as_fd(), target)
+/// Before Linux 6.13 a file's ctime moves only once in each tick, which is at most 10 ms.
+fn let_the_clock_tick() {
+    std::thread::sleep(Duration::from_millis(11));
 }

@@ -11,8 +11,9 @@ use proptest::collection::vec;
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 
 use crate::changes::{apply, changes};
+use crate::inline::{pack, unpack};
 use crate::listing::{assert_same, listing};
-use crate::{pack, scratch, seeded, unpack};
+use crate::{scratch, seeded};
 
 /// Makes directories and overlays that end with their mount namespace.
 struct Bench<'a> {

@@ -5,18 +5,18 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use hibernal_snapshot::tree::Target;
 use rustix::fs::{CWD, FileType, Mode, OFlags, XattrFlags};
 use tempfile::TempDir;
 
 use crate::changes::{apply, changes};
+use crate::inline::pack;
 use crate::listing::{assert_same, walk, xattrs};
-use crate::{pack, scratch, seeded, unpack};
+use crate::node::{Node, PAGE, Parents, ROOMY, TREE, noise};
+use crate::{scratch, seeded};
 
 fn copy_of(root: &Path) -> TempDir {
-    let copy = scratch();
-    unpack(&pack(root).unwrap().0, copy.path(), Target::Empty).unwrap();
-    copy
+    let node = Node::new(ROOMY);
+    node.restore(&node.write(root, None, Parents::default()).reference).unwrap().tree
 }
 
 #[test]
@@ -42,8 +42,9 @@ fn holes_are_neither_stored_nor_filled() {
     let file = File::create(original.path().join("sparse")).unwrap();
     file.set_len(SIZE).unwrap();
     file.write_all_at(b"middle", SIZE / 2).unwrap();
-    let (stream, summary) = pack(original.path()).unwrap();
-    assert!(stream.len() < 1 << 20 && (6..1 << 20).contains(&summary.bytes));
+    let written = Node::new(ROOMY).write(original.path(), None, Parents::default()).written;
+    assert!(written.new_bytes < PAGE as u64);
+    assert_eq!(written.manifest.tree(TREE).unwrap().bytes, PAGE as u64);
 
     let copy = copy_of(original.path());
     let file = File::open(copy.path().join("sparse")).unwrap();
@@ -51,6 +52,17 @@ fn holes_are_neither_stored_nor_filled() {
     file.read_exact_at(&mut middle, SIZE / 2 - 1).unwrap();
     assert_eq!((&middle, file.metadata().unwrap().len()), (b"\0middle\0", SIZE));
     assert!(file.metadata().unwrap().blocks() * 512 < 1 << 20);
+}
+
+#[test]
+fn files_that_end_around_a_block_a_frame_or_a_batch_come_back() {
+    let original = scratch();
+    for edge in [1, PAGE, 512 << 10, 8 << 20] {
+        for size in edge - 1..=edge + 1 {
+            fs::write(original.path().join(size.to_string()), noise(size as u64, size)).unwrap();
+        }
+    }
+    assert_same(original.path(), copy_of(original.path()).path());
 }
 
 #[test]

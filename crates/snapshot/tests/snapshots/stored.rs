@@ -1,141 +1,230 @@
-//! A snapshot's directory opens only while it is as it was committed.
+//! Objects in storage tell nothing, and are used only while they are as they were written.
 
-use std::fs::{self, File};
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
 
-use hibernal_snapshot::tree::Target;
-use hibernal_snapshot::{Error, FORMAT_VERSION, Provenance, Snapshots, Writer};
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use hibernal_api::node::{Secret, SnapshotRef};
+use hibernal_snapshot::{Error, FORMAT_VERSION};
+use proptest::prelude::*;
+use proptest::sample::Index;
 use tempfile::TempDir;
 
 use crate::listing::assert_same;
-use crate::{scratch, unpack};
+use crate::node::{
+    HASH_KEY, Node, PAGE, Parents, ROOMY, TREE, Taken, files_under, noise, path_of, provenance,
+};
+use crate::{scratch, seeded};
 
-const OBJECTS: [&str; 2] = ["memory/pages.img", "volume.data.tree"];
-/// Longer than the tick of the clock that stamps files.
-const TICK: Duration = Duration::from_millis(20);
-
+/// Two generations. The newer has packs of its own, and shares the older one's.
 struct Stored {
-    _storage: TempDir,
+    node: Node,
     tree: TempDir,
-    dir: PathBuf,
-    snapshots: Snapshots,
+    memory: Vec<u8>,
+    older: Taken,
+    newer: Taken,
 }
 
-fn provenance() -> Provenance {
-    Provenance {
-        runsc_digest: "r".into(),
-        images: vec!["app@sha256:00".into()],
-        processes: 8,
-        ..Default::default()
-    }
+fn stored(contents: fn(u64) -> Vec<u8>) -> Stored {
+    let (node, tree) = (Node::new(ROOMY), scratch());
+    fs::write(tree.path().join("old"), contents(1)).unwrap();
+    let older = node.store(tree.path(), Some(&contents(2)), Parents::default());
+    fs::write(tree.path().join("new"), contents(3)).unwrap();
+    let memory = [contents(2), contents(4)].concat();
+    let newer = node.store(tree.path(), Some(&memory), older.as_previous());
+    assert_eq!(newer.written.objects.len(), 5);
+    Stored { node, tree, memory, older, newer }
 }
 
-fn write(dir: &Path, tree: &Path) -> Writer {
-    let mut writer = Writer::create(dir, provenance()).unwrap();
-    writer.add_tree("volume.data", File::open(tree).unwrap().as_fd()).unwrap();
-    writer
+/// A pack of it has several frames.
+fn large(seed: u64) -> Vec<u8> {
+    noise(seed, 300 * PAGE)
 }
 
-fn stored() -> Stored {
-    let (storage, tree, snapshots) = (scratch(), scratch(), Snapshots::default());
-    fs::write(tree.path().join("notes"), "kept").unwrap();
-    let dir = storage.path().join("actors/a/snapshots/1");
-    let writer = write(&dir, tree.path());
-    fs::create_dir(writer.memory_dir()).unwrap();
-    fs::write(writer.memory_dir().join("pages.img"), [7; 5000]).unwrap();
-    snapshots.commit(writer).unwrap();
-    Stored { _storage: storage, tree, dir, snapshots }
+fn small(seed: u64) -> Vec<u8> {
+    vec![seed as u8; PAGE]
 }
 
 impl Stored {
-    fn edit(&self, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
-        let mut bytes = fs::read(self.dir.join(name)).unwrap();
-        change(&mut bytes);
-        fs::write(self.dir.join(name), bytes).unwrap();
+    #[track_caller]
+    fn assert_refused(&self, node: &Node, uri: &str) -> Error {
+        let error = node.restore(&self.newer.reference).err().expect("it was restored");
+        let is_lasting =
+            matches!(error, Error::Damaged { .. } | Error::Missing { .. } | Error::TooNew { .. });
+        assert!(is_lasting && error.to_string().starts_with(&format!("{uri} ")), "{uri}: {error}");
+        error
     }
 
-    /// From the process that committed it, and the same from a new one.
-    fn refusal(&self) -> Error {
-        let [first, second] = [&self.snapshots, &Snapshots::default()]
-            .map(|snapshots| snapshots.open(&self.dir).err().expect("it opened"));
-        assert_eq!(first.to_string(), second.to_string());
-        first
+    #[track_caller]
+    fn assert_restores(&self, node: &Node) {
+        let restored = node.restore(&self.newer.reference).unwrap();
+        assert_same(self.tree.path(), restored.tree.path());
+        assert!(restored.pages() == self.memory);
     }
 }
 
 #[test]
-fn a_committed_snapshot_opens_in_a_new_process() {
-    let stored = stored();
-    let snapshot = Snapshots::default().open(&stored.dir).unwrap();
-    assert_eq!(snapshot.manifest().provenance, provenance());
-    assert_eq!(snapshot.memory(), Some((stored.dir.join("memory"), 5000)));
-    let summary = snapshot.manifest().trees["volume.data"];
-    assert_eq!((summary.entries, summary.bytes), (2, 4));
-    assert_eq!(fs::metadata(&stored.dir).unwrap().mode() & 0o777, 0o700);
+fn a_snapshot_tells_what_it_needs_and_holds() {
+    let stored = stored(small);
+    let snapshot = stored.node.cold().open(&stored.newer);
+    let manifest = snapshot.manifest();
+    assert!(manifest.provenance == provenance());
+    assert_eq!(manifest.memory_bytes(), Some(2 * PAGE as u64));
+    assert_eq!(manifest.tree(TREE).map(|tree| (tree.entries, tree.bytes)), Some((3, 2 * PAGE as u64)));
+    for private in ["outbox", "cache"] {
+        assert_eq!(fs::metadata(stored.node.at(private)).unwrap().mode() & 0o777, 0o700);
+    }
+    let bare = stored.node.store(stored.tree.path(), None, Parents::default());
+    assert!(stored.node.restore(&bare.reference).unwrap().memory.is_none());
+}
 
-    let copy = scratch();
-    snapshot.unpack("volume.data", File::open(copy.path()).unwrap().as_fd(), Target::Empty).unwrap();
-    assert_same(stored.tree.path(), copy.path());
+#[derive(Clone, Debug)]
+enum Damage {
+    Flip(Index, u8),
+    Cut(Index),
+    Extend,
+    Remove,
+    /// With any other object, the older snapshot's too.
+    Replace(Index),
+    SwapFrames,
 }
 
 #[test]
-fn only_a_commit_makes_a_snapshot() {
-    let (storage, tree, snapshots) = (scratch(), scratch(), Snapshots::default());
-    let dir = storage.path().join("1");
-    let writer = write(&dir, tree.path());
-    assert!(matches!(snapshots.open(&dir), Err(Error::Io { .. })));
-    snapshots.commit(writer).unwrap();
-    assert_eq!(snapshots.open(&dir).unwrap().memory(), None);
-
-    snapshots.remove(&dir).and_then(|()| snapshots.remove(&dir)).unwrap();
-    assert!(!dir.exists() && snapshots.open(&dir).is_err());
-}
-
-#[test]
-fn a_changed_cut_or_missing_object_is_named() {
-    let damages: [fn(&Stored, &str); 4] = [
-        |stored, name| stored.edit(name, |bytes| bytes[9] ^= 1),
-        |stored, name| stored.edit(name, |bytes| bytes.truncate(9)),
-        |stored, name| stored.edit(name, |bytes| bytes.push(0)),
-        |stored, name| fs::remove_file(stored.dir.join(name)).unwrap(),
+fn a_damaged_object_is_named_before_use_and_harms_no_other_snapshot() {
+    let stored = stored(large);
+    let damage = prop_oneof![
+        4 => (any::<Index>(), 0..8u8).prop_map(|(at, bit)| Damage::Flip(at, bit)),
+        2 => any::<Index>().prop_map(Damage::Cut),
+        1 => Just(Damage::Extend),
+        1 => Just(Damage::Remove),
+        2 => any::<Index>().prop_map(Damage::Replace),
+        1 => Just(Damage::SwapFrames),
     ];
-    for name in OBJECTS {
-        for damage in damages {
-            let stored = stored();
-            std::thread::sleep(TICK);
-            damage(&stored, name);
-            let message = stored.refusal().to_string();
-            assert!(message.contains(name), "{message}");
+    let property = |(object, damage): (Index, Damage)| {
+        let uri = object.get(&stored.newer.written.objects);
+        let (path, whole) = (path_of(uri), fs::read(path_of(uri)).unwrap());
+        let others =
+            Vec::from_iter(files_under(stored.node.storage.path()).into_iter().filter(|it| *it != path));
+        let mut bytes = whole.clone();
+        match damage {
+            Damage::Flip(at, bit) => *at.get_mut(&mut bytes) ^= 1 << bit,
+            Damage::Cut(at) => bytes.truncate(at.index(whole.len())),
+            Damage::Extend => bytes.push(0),
+            Damage::Remove => {}
+            Damage::Replace(other) => bytes = fs::read(other.get(&others)).unwrap(),
+            Damage::SwapFrames => {
+                prop_assume!(uri.contains("/pack-"));
+                let frame_at =
+                    |at: usize| 4 + u32::from_le_bytes(*whole[at..].first_chunk().unwrap()) as usize;
+                let (first, second) = (frame_at(12), frame_at(12 + frame_at(12)));
+                bytes[12..][..first + second].rotate_left(first);
+            }
         }
+        if bytes == whole { fs::remove_file(&path) } else { fs::write(&path, bytes) }.unwrap();
+
+        let cold = stored.node.cold();
+        stored.assert_refused(&cold, uri);
+        if !stored.older.written.objects.contains(uri) {
+            assert!(cold.restore(&stored.older.reference).unwrap().pages() == large(2));
+        }
+        // Nothing of the damage is remembered.
+        fs::write(&path, whole).unwrap();
+        stored.assert_restores(&cold);
+        Ok(())
+    };
+    seeded(80).run(&(any::<Index>(), damage), property).unwrap();
+}
+
+#[test]
+fn every_byte_of_every_object_is_covered() {
+    let stored = stored(small);
+    for uri in &stored.newer.written.objects {
+        let (cold, whole) = (stored.node.cold(), fs::read(path_of(uri)).unwrap());
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1;
+            for damaged in [&flipped, &whole[..at]] {
+                fs::write(path_of(uri), damaged).unwrap();
+                stored.assert_refused(&cold, uri);
+            }
+        }
+        fs::write(path_of(uri), whole).unwrap();
     }
 }
 
 #[test]
-fn any_damage_to_the_manifest_is_refused() {
-    let stored = stored();
-    let whole = fs::read(stored.dir.join("manifest")).unwrap();
-    for at in 0..whole.len() {
-        let mut flipped = whole.clone();
-        flipped[at] ^= 1;
-        for damaged in [flipped, whole[..at].to_vec()] {
-            stored.edit("manifest", |bytes| *bytes = damaged);
-            assert!(matches!(stored.refusal(), Error::Damaged { .. }), "at {at}");
+fn what_a_lost_pack_held_is_stored_anew() {
+    let mut stored = stored(large);
+    let [lost, cut] = [0, 1].map(|pack| path_of(&format!("{}/pack-{pack}", stored.older.reference.uri)));
+    fs::remove_file(lost).and_then(|()| fs::write(cut, "")).unwrap();
+    let parents = Parents { stamps: stored.newer.written.stamps.take(), ..stored.newer.as_previous() };
+    stored.newer = stored.node.cold().store(stored.tree.path(), Some(&stored.memory), parents);
+    stored.assert_restores(&stored.node.cold());
+}
+
+#[test]
+fn a_pack_that_failed_a_restore_is_not_shared_again() {
+    let mut stored = stored(large);
+    let uri = format!("{}/pack-1", stored.older.reference.uri);
+    let mut bytes = fs::read(path_of(&uri)).unwrap();
+    bytes[100] ^= 1;
+    fs::write(path_of(&uri), bytes).unwrap();
+    let cold = stored.node.cold();
+    stored.assert_refused(&cold, &uri);
+    stored.newer = cold.store(stored.tree.path(), Some(&stored.memory), stored.newer.as_previous());
+    stored.assert_restores(&stored.node.cold());
+}
+
+#[test]
+fn another_key_opens_nothing() {
+    let mut stored = stored(small);
+    stored.newer.reference.key = stored.older.reference.key;
+    stored.assert_refused(&stored.node, &format!("{}/manifest", stored.newer.reference.uri));
+}
+
+#[test]
+fn no_plaintext_leaves_the_node() {
+    // It does not compress, so compression alone would leave it as it is.
+    let (node, tree, secret) = (Node::new(ROOMY), scratch(), noise(1, PAGE));
+    fs::write(tree.path().join("a-telling-name"), &secret).unwrap();
+    symlink("a-telling-target", tree.path().join("link")).unwrap();
+    let pages = noise(2, 4 * PAGE);
+    let [first, again] = [(); 2].map(|()| node.store(tree.path(), Some(&pages), Parents::default()));
+    node.write(tree.path(), Some(&pages), Parents::default());
+
+    let hash = blake3::keyed_hash(&HASH_KEY.0, &secret);
+    let telltales: [&[u8]; 7] = [
+        &secret[..16],
+        &pages[..16],
+        b"telling",
+        b"app@sha256",
+        TREE.as_bytes(),
+        &hash.as_bytes()[..16],
+        &first.reference.key.0,
+    ];
+    for place in [node.storage.path(), &node.at("outbox"), &node.at("cache/sealed")] {
+        let objects: Vec<_> = files_under(place).iter().flat_map(|file| fs::read(file).unwrap()).collect();
+        assert!(objects.len() > pages.len());
+        for telltale in telltales {
+            assert!(
+                !objects.windows(telltale.len()).any(|window| window == telltale),
+                "{place:?}: {telltale:?}"
+            );
         }
     }
+    let [first, again] =
+        [first, again].map(|it| fs::read(path_of(&it.reference.uri).join("pack-1")).unwrap());
+    assert_ne!(first[16..48], again[16..48], "equal contents are sealed alike");
 }
 
 #[test]
 fn a_newer_format_asks_for_an_upgrade() {
-    let stored = stored();
-    stored.edit("manifest", |bytes| {
-        bytes.truncate(bytes.len() - blake3::OUT_LEN);
-        bytes[8..12].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());
-        bytes.extend(blake3::hash(bytes).as_bytes());
-    });
-    let error = stored.refusal();
+    let stored = stored(small);
+    let uri = format!("{}/manifest", stored.newer.reference.uri);
+    let mut bytes = fs::read(path_of(&uri)).unwrap();
+    bytes[8..12].copy_from_slice(&(FORMAT_VERSION + 1).to_le_bytes());
+    fs::write(path_of(&uri), bytes).unwrap();
+    let error = stored.assert_refused(&stored.node.cold(), &uri);
     assert!(matches!(error, Error::TooNew { version, .. } if version == FORMAT_VERSION + 1));
     assert!(error.to_string().contains("upgrade"), "{error}");
 }
@@ -143,31 +232,85 @@ fn a_newer_format_asks_for_an_upgrade() {
 /// Spelled out from `docs/snapshot-format.md`, so that a change to the format cannot pass unnoticed.
 #[test]
 fn format_version_1_stays_readable() {
-    let tree = [
+    let seal = |header: &[u8], key: u8, part: u32, mut bytes: Vec<u8>| {
+        let nonce = Nonce::try_assume_unique_for_key(&[&part.to_le_bytes()[..], &[0; 8]].concat()).unwrap();
+        let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &[key; 32]).unwrap());
+        key.seal_in_place_append_tag(nonce, Aad::from(header), &mut bytes).map(|()| bytes).unwrap()
+    };
+    let bytes_field = |tag: u32, value: &[u8]| {
+        let mut field = Vec::new();
+        prost::encoding::bytes::encode(tag, &value.to_vec(), &mut field);
+        field
+    };
+    let number_field = |tag: u32, value: usize| {
+        let mut field = Vec::new();
+        prost::encoding::uint64::encode(tag, &(value as u64), &mut field);
+        field
+    };
+    let only_run = |length: usize, file_offset: u64, pack_offset: u32| {
+        [
+            &(length as u32).to_le_bytes()[..],
+            &file_offset.to_le_bytes(),
+            &[0; 4],
+            &pack_offset.to_le_bytes(),
+            &[0; 4],
+        ]
+        .concat()
+    };
+    let listing = [
         &b"\x07\0\0\0\x0a\x01.\x10\xed\x83\x01"[..],
-        b"\x0b\0\0\0\x0a\x03./f\x10\xa4\x83\x02\x38\x05",
-        b"\x02\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0hi\0\0\0\0\0\0\0\0",
+        b"\x0c\0\0\0\x0a\x03./f\x10\xa4\x83\x02\x38\x82\x20",
+        &only_run(2, 4096, 0),
         b"\0\0\0\0",
     ]
     .concat();
-    let mut manifest = [
-        &b"HIBERNAL\x01\0\0\0\x0a\x03\x0a\x01r"[..],
-        b"\x12\x2e\x0a\x06t.tree\x12\x24\x08",
-        &[tree.len() as u8],
-        b"\x12\x20",
-        blake3::hash(&tree).as_bytes(),
-        b"\x1a\x09\x0a\x01t\x12\x04\x08\x02\x10\x02",
-    ]
-    .concat();
-    manifest.extend(blake3::hash(&manifest).as_bytes());
-    let (dir, copy) = (scratch(), scratch());
-    fs::write(dir.path().join("t.tree"), &tree).unwrap();
-    fs::write(dir.path().join("manifest"), manifest).unwrap();
 
-    let snapshot = Snapshots::default().open(dir.path()).unwrap();
-    assert_eq!(snapshot.manifest().provenance.runsc_digest, "r");
-    assert_eq!(snapshot.manifest().trees["t"].entries, 2);
-    unpack(&tree, copy.path(), Target::Empty).unwrap();
-    assert_eq!(fs::read(copy.path().join("f")).unwrap(), b"\0hi\0\0");
-    assert_eq!(fs::metadata(copy.path().join("f")).unwrap().mode(), 0o100_644);
+    let node = Node::new(ROOMY);
+    let uri = format!("file://{}/snapshots/one", node.storage.path().display());
+    let (header, blocks) = (b"HIBERPAK\x01\0\0\0", [&b"hi"[..], &listing]);
+    let frame = seal(header, 2, 0, zstd::bulk::compress(&blocks.concat(), 1).unwrap());
+    let row = |block: &[u8]| {
+        [&blake3::keyed_hash(&HASH_KEY.0, block).as_bytes()[..16], &(block.len() as u16).to_le_bytes()]
+            .concat()
+    };
+    let table = seal(header, 2, u32::MAX, blocks.map(row).concat());
+    let pack = [&header[..], &(frame.len() as u32).to_le_bytes(), &frame, &table].concat();
+
+    let pack_ref = [
+        bytes_field(1, format!("{uri}/pack-0").as_bytes()),
+        bytes_field(2, &[2; 32]),
+        number_field(3, pack.len()),
+        bytes_field(4, blake3::hash(&pack).as_bytes()),
+        number_field(5, pack.len() - table.len()),
+        number_field(6, 2 + listing.len()),
+        number_field(7, 2 + listing.len()),
+    ];
+    let tree = [
+        bytes_field(1, &[number_field(1, 2), number_field(2, 2)].concat()),
+        number_field(2, listing.len()),
+        bytes_field(3, &only_run(listing.len(), 0, 2)),
+        bytes_field(4, &[0]),
+    ];
+    let manifest = [
+        bytes_field(1, &bytes_field(1, b"r")),
+        bytes_field(2, &pack_ref.concat()),
+        bytes_field(3, &[bytes_field(1, TREE.as_bytes()), bytes_field(2, &tree.concat())].concat()),
+    ];
+    let header = b"HIBERNAL\x01\0\0\0";
+    fs::create_dir_all(path_of(&uri)).unwrap();
+    fs::write(path_of(&uri).join("pack-0"), pack).unwrap();
+    fs::write(path_of(&uri).join("manifest"), [&header[..], &seal(header, 1, 0, manifest.concat())].concat())
+        .unwrap();
+
+    let reference = SnapshotRef { uri: uri.clone(), key: Secret([1; 32]) };
+    let restored = node.restore(&reference).unwrap();
+    assert_eq!(restored.snapshot.manifest().provenance.runsc_digest, "r");
+    let file = restored.tree.path().join("f");
+    assert_eq!(fs::read(&file).unwrap(), [&[0; 4096][..], b"hi"].concat());
+    assert_eq!(fs::metadata(file).unwrap().mode(), 0o100_644);
+
+    // The table is read only by a snapshot that shares the pack.
+    let next =
+        node.write(restored.tree.path(), None, Parents { previous: Some(&reference), ..Parents::default() });
+    assert!(next.written.objects.contains(&format!("{uri}/pack-0")));
 }
