@@ -16,14 +16,12 @@ impl Ceiling {
 
     /// The two have the same volumes, or the change would have been refused.
     pub fn between(old: &ActorTemplate, new: &ActorTemplate) -> Self {
-        
         let (fidelity, reason) = if images(old) != images(new) {
             (SnapshotFidelity::Volumes, "its image has changed")
         } else if old.resources != new.resources {
             (SnapshotFidelity::Rootfs, "its limits have changed")
         } else if !processes(old).eq(processes(new)) {
             (SnapshotFidelity::Rootfs, "its containers' settings have changed")
-        
         } else {
             return Self::NONE;
         };
@@ -58,7 +56,10 @@ mod tests {
         assert_eq!(after(|it| it.policy = Some(Policy::default())), SnapshotFidelity::Memory);
         assert_eq!(after(|it| it.containers[0].image = "mirror/a@sha256:1".into()), SnapshotFidelity::Memory);
         assert_eq!(after(|it| it.containers[0].env.push(EnvVar::default())), SnapshotFidelity::Rootfs);
-        assert_eq!(after(|it| it.resources = Some(ResourceRequirements::default())), SnapshotFidelity::Rootfs);
+        assert_eq!(
+            after(|it| it.resources = Some(ResourceRequirements::default())),
+            SnapshotFidelity::Rootfs
+        );
         assert_eq!(after(|it| it.containers[0].image = "a@sha256:2".into()), SnapshotFidelity::Volumes);
         assert_eq!(after(|it| it.containers[0].name = "other".into()), SnapshotFidelity::Volumes);
     }

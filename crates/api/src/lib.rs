@@ -8,6 +8,7 @@ mod field;
 pub mod fidelity;
 pub mod location;
 pub mod manifest;
+mod messages;
 pub mod names;
 pub mod node;
 mod proto;

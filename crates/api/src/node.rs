@@ -231,12 +231,3 @@ pub trait Node: Send + Sync + 'static {
 
     fn logs(&self, actor: &ActorId, request: hibernal::StreamLogsRequest) -> BoxStream<hibernal::LogBatch>;
 }
-
-impl ate::ActorTemplate {
-    /// Those of its containers, and then those of its volumes.
-    pub fn image_references(&self) -> impl Iterator<Item = &str> {
-        let volumes =
-            self.volumes.iter().filter_map(|volume| Some(volume.image.as_ref()?.reference.as_str()));
-        self.containers.iter().map(|container| container.image.as_str()).chain(volumes)
-    }
-}

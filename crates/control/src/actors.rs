@@ -1,90 +1,131 @@
-//! Creating and updating actors. Their states are `lifecycle`'s.
+//! Creating, showing and updating actors. Their states are `lifecycle`'s.
 
-use hibernal_api::ate::{Actor, ActorState, ActorTemplate, Container};
+use std::sync::Arc;
+
+use hibernal_api::ate::{Actor, ActorState, ActorTemplate, Container, ObjectRef, Snapshot};
+use hibernal_api::fidelity::Ceiling;
 use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use tonic::Status;
 
 use crate::errors::{Result, check_guards, immutable, wrong_state};
 use crate::locks::Taker;
-use crate::{Control, templates};
+use crate::{Control, history, lifecycle};
 
 impl Control {
-    pub(crate) async fn create_actor(&self, actor: Actor) -> Result<Actor> {
+    pub(crate) async fn create_actor(&self, actor: Actor) -> Result<ActorRecord> {
         let template: TemplateRecord =
             self.referenced(&actor.actor_template.clone().unwrap_or_default()).await?;
-        let golden_tag = template.golden.as_ref().map(|_| templates::golden_name(&template));
-        if let Some(tag) = actor.source_tag.as_ref().filter(|tag| golden_tag.as_ref() != Some(tag)) {
-            let (atespace, name) = (&tag.atespace, &tag.name);
-            return Err(Status::failed_precondition(format!("the template has no tag {atespace}/{name}")));
-        }
         let mut record = new_actor(actor, &template);
+        if let Some(tag) = &record.actor.source_tag {
+            let snapshot = self.borrow(tag, &record.metadata().atespace, &template).await?;
+            history::add(&mut record, snapshot);
+        }
         seed(&mut record, &template);
-        Ok(self.create(record).await?.actor)
+        self.create(record).await
     }
 
-    pub(crate) async fn update_actor(&self, given: Actor) -> Result<Actor> {
-        let given = ActorRecord { actor: given, ..Default::default() };
+    /// With what only its node knows.
+    pub(crate) fn show_actor(&self, mut record: ActorRecord) -> Actor {
+        if let Ok(id) = lifecycle::id(&record) {
+            let tier = self.node.tier(&id, record.snapshot().map(Snapshot::uri));
+            let status = record.status_mut();
+            status.set_tier(tier);
+            status.upload_error = self.uploads.error(&id.uid);
+            status.holds = self.node.instance(&id).map(|instance| instance.holds).unwrap_or_default();
+        }
+        record.actor
+    }
+
+    pub(crate) async fn update_actor(self: &Arc<Self>, given: Actor) -> Result<ActorRecord> {
+        let given = ActorRecord::new(given);
         let (_lock, actor) = self.lock_settled(&given.reference(), Taker::Call).await?;
         check_guards(&actor, &given.metadata().uid, given.metadata().version)?;
-        let Actor { actor_template, worker_selector, source_tag, .. } = given.actor;
+        let Actor { actor_template, worker_selector, source_tag, policy, .. } = given.actor;
         immutable("actor.source_tag", &actor.actor.source_tag, &source_tag)?;
 
         // The same name means the same template, even if that was deleted and its name taken.
-        let template: Option<TemplateRecord> = match &actor_template {
+        let change = match &actor_template {
             Some(named) if actor_template != actor.actor.actor_template => {
-                Some(self.referenced(named).await?)
+                if actor.state() != ActorState::Suspended {
+                    return Err(wrong_state(&actor, "suspend it before changing its template"));
+                }
+                Some(self.check_template_change(&actor, named).await?)
             }
             _ => None,
         };
-        if let Some(template) = &template {
-            self.check_template_change(&actor, template).await?;
-        }
-        let updated = self.update(&actor, |actor| {
-            actor.actor.worker_selector = worker_selector;
-            actor.actor.actor_template = actor_template;
-            if let Some(template) = &template {
-                actor.template_uid.clone_from(&template.metadata().uid);
-                if actor.own_snapshot().is_none() {
-                    actor.status_mut().snapshots.clear();
-                    seed(actor, template);
-                }
+        let updated = self.revise(&actor, |actor| {
+            (actor.actor.worker_selector, actor.actor.policy) = (worker_selector, policy);
+            if let Some((old, new)) = &change {
+                move_to(actor, old, new);
+                seed(actor, new);
             }
+            history::prune(actor);
         });
-        let updated = updated.await?;
-        self.collector.hurry();
-        Ok(updated.actor)
+        updated.await
     }
 
-    async fn check_template_change(&self, actor: &ActorRecord, new: &TemplateRecord) -> Result<()> {
-        if actor.state() != ActorState::Suspended {
-            return Err(wrong_state(actor, "suspend it before changing its template"));
+    pub(crate) async fn preview_template_change(
+        &self,
+        name: &ObjectRef,
+        template: &ObjectRef,
+    ) -> Result<Ceiling> {
+        let actor: ActorRecord = self.addressed(name).await?;
+        let (old, new) = self.check_template_change(&actor, template).await?;
+        match actor.snapshot() {
+            _ if actor.state() == ActorState::Running => Ok(Ceiling::between(&old.template, &new.template)),
+            Some(snapshot) if !old.is_golden(snapshot) => self.ceiling(snapshot, &new).await,
+            _ => Ok(Ceiling::NONE),
         }
-        let old = self.template(&actor.template_uid).await?;
+    }
+
+    /// How much of a snapshot can be used under a template.
+    pub(crate) async fn ceiling(&self, snapshot: &Snapshot, template: &TemplateRecord) -> Result<Ceiling> {
+        if snapshot.actor_template_uid == template.metadata().uid {
+            return Ok(Ceiling::NONE);
+        }
+        Ok(Ceiling::between(&self.template(&snapshot.actor_template_uid).await?.template, &template.template))
+    }
+
+    /// The old template and the new one.
+    async fn check_template_change(
+        &self,
+        actor: &ActorRecord,
+        new: &ObjectRef,
+    ) -> Result<(TemplateRecord, TemplateRecord)> {
+        let (old, new): (_, TemplateRecord) =
+            (self.template(&actor.template_uid).await?, self.referenced(new).await?);
+        let has_data = actor.snapshot().is_some_and(|snapshot| !old.is_golden(snapshot));
         let difference = if !same_storage(&old.template, &new.template) {
             "volumes or mounts"
-        } else if actor.own_snapshot().is_some() && self.location(&old) != self.location(new) {
+        } else if has_data && self.location(&old) != self.location(&new) {
             "storage location"
         } else {
-            return Ok(());
+            return Ok((old, new));
         };
         Err(Status::failed_precondition(format!("the new template must not change the {difference}")))
     }
 }
 
 pub fn new_actor(actor: Actor, template: &TemplateRecord) -> ActorRecord {
-    let mut record =
-        ActorRecord { actor, template_uid: template.metadata().uid.clone(), ..Default::default() };
+    let mut record = ActorRecord::new(actor);
+    move_to(&mut record, template, template);
     record.status_mut().set_state(ActorState::Suspended);
     record
 }
 
+pub fn move_to(actor: &mut ActorRecord, old: &TemplateRecord, new: &TemplateRecord) {
+    actor.actor.actor_template = Some(new.reference());
+    actor.template_uid.clone_from(&new.metadata().uid);
+    actor.template_policy = new.template.policy;
+    if old.metadata().uid != new.metadata().uid {
+        actor.status_mut().snapshots.retain(|snapshot| !old.is_golden(snapshot));
+    }
+}
+
 /// Gives an actor that has no snapshot its template's golden one, if there is one.
 pub fn seed(actor: &mut ActorRecord, template: &TemplateRecord) {
-    let status = actor.status_mut();
-    if let (Some(mut golden), true) = (template.golden.clone(), status.snapshots.is_empty()) {
-        status.last_assigned_generation += 1;
-        golden.generation = status.last_assigned_generation;
-        status.snapshots.push(golden);
+    if let (Some(golden), None) = (&template.golden, actor.snapshot()) {
+        history::add(actor, golden.clone());
     }
 }
 

@@ -13,7 +13,7 @@ impl Control {
         check_guards(&atespace, &guards.uid, guards.version)?;
         match self.store.delete(&atespace).await {
             Err(Error::Dangling) => Err(Status::failed_precondition(format!(
-                "atespace {} is not empty; delete its actors and templates first",
+                "atespace {} is not empty; delete its actors, tags and templates first",
                 name.name
             ))),
             deleted => deleted.on::<Atespace>(&name).map(|()| atespace),

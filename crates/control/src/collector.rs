@@ -1,32 +1,64 @@
 //! Removing what nothing refers to any more. A failure here fails no operation, and is tried again.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
 use hibernal_store::Record;
-use tokio::sync::{Mutex, Notify};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tonic::Code;
 
 use crate::Control;
 use crate::errors::{OnRecord, Result};
 
+/// How long a delete waits for its data to be gone. Storage may be slow, or out of reach.
+const PATIENCE: Duration = Duration::from_secs(2);
+const IMAGE_PERIOD: Duration = Duration::from_mins(5);
+const AT_ONCE: usize = 8;
+
 #[derive(Default)]
 pub struct Collector {
-    wanted: Notify,
-    running: Mutex<()>,
+    /// Counts of requests: those made, and those that a finished sweep began after.
+    asked: watch::Sender<u64>,
+    served: watch::Sender<u64>,
+    pub images_changed: Notify,
 }
 
 impl Collector {
     pub fn hurry(&self) {
-        self.wanted.notify_one();
-    }
-
-    pub async fn wanted(&self) {
-        self.wanted.notified().await;
+        self.asked.send_modify(|count| *count += 1);
     }
 }
 
 impl Control {
-    pub(crate) async fn collect(&self) {
-        let _running = self.collector.running.lock().await;
-        if let Err(error) = self.sweep().await {
-            tracing::warn!("cannot collect garbage: {}", error.message());
+    pub(crate) async fn collect_briefly(&self) {
+        self.collector.hurry();
+        let (ticket, mut served) = (*self.collector.asked.borrow(), self.collector.served.subscribe());
+        let _ = tokio::time::timeout(PATIENCE, served.wait_for(|served| *served >= ticket)).await;
+    }
+
+    /// Runs until it is dropped, which may be at any point.
+    pub(crate) async fn keep_collecting(self: Arc<Self>) {
+        let mut asked = self.collector.asked.subscribe();
+        loop {
+            let ticket = *asked.borrow_and_update();
+            if let Err(error) = self.sweep().await {
+                tracing::warn!("cannot collect garbage: {}", error.message());
+            }
+            self.collector.served.send_replace(ticket);
+            let _ = asked.changed().await;
+        }
+    }
+
+    pub(crate) async fn keep_trimming_images(self: Arc<Self>) {
+        loop {
+            if let Ok(templates) = self.store.templates().await {
+                let in_use = templates.iter().flat_map(|record| record.template.image_references());
+                self.node.trim_images(in_use.map(String::from).collect()).await;
+            }
+            let _ = tokio::time::timeout(IMAGE_PERIOD, self.collector.images_changed.notified()).await;
         }
     }
 
@@ -34,15 +66,30 @@ impl Control {
         for template in self.store.unused_templates().await.or_internal()? {
             // This fails if an actor that was being created has just come to need it.
             if self.store.delete(&template).await.is_ok() {
-                self.node.cool(&template.metadata().uid).await;
+                let (node, uid) = (self.node.clone(), template.metadata().uid.clone());
+                let _ = self.operations.spawn(async move { node.cool(&uid).await }).await;
+                self.collector.images_changed.notify_one();
             }
         }
-        for uri in self.store.garbage().await.or_internal()? {
-            match self.node.remove_stored(&uri).await {
-                Ok(()) => self.store.forget_garbage(&uri).await.or_internal()?,
-                Err(error) => tracing::warn!("cannot remove {uri}: {}", error.message()),
-            }
-        }
+        let out_of_reach = Mutex::new(HashSet::new());
+        let garbage = self.store.garbage().await.or_internal()?;
+        stream::iter(garbage).for_each_concurrent(AT_ONCE, |uri| self.remove(uri, &out_of_reach)).await;
         Ok(())
+    }
+
+    async fn remove(&self, uri: String, out_of_reach: &Mutex<HashSet<String>>) {
+        let location = uri.rsplit_once("/atespaces/").unwrap_or_default().0;
+        if out_of_reach.lock().contains(location) {
+            return;
+        }
+        let remove = async {
+            self.node.remove_stored(&uri).await?;
+            self.store.forget_garbage(&uri).await.or_internal()
+        };
+        if let Err(error) = remove.await
+            && (error.code() != Code::Unavailable || out_of_reach.lock().insert(location.to_owned()))
+        {
+            tracing::warn!("cannot remove {uri}: {}", error.message());
+        }
     }
 }

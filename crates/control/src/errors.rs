@@ -50,7 +50,7 @@ pub fn stopping() -> Status {
 /// An empty uid or a version of 0 matches any.
 pub fn check_guards<R: Record>(record: &R, uid: &str, version: i64) -> Result<()> {
     let metadata = record.metadata();
-    if (uid.is_empty() || uid == metadata.uid) && (version == 0 || version == metadata.version) {
+    if (uid.is_empty() || uid == metadata.uid) && (version == 0 || record.has_version(version)) {
         return Ok(());
     }
     let (it, uid, version) = (title::<R>(&record.reference()), &metadata.uid, metadata.version);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
-use hibernal_api::ate::{self, Progress, ResourceMetadata, SnapshotOwner};
+use hibernal_api::ate::{self, Progress};
 use hibernal_api::node::{ActorId, Origin, Stop, Template};
 use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use parking_lot::Mutex;
@@ -12,14 +12,15 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use crate::errors::{self, Result};
-use crate::lifecycle::{self, stored_snapshot, with_last_lines};
+use crate::lifecycle::{self, with_last_lines};
 use crate::locks::Taker;
-use crate::{Control, actors, templates};
+use crate::{Control, actors, clones, templates};
 
 /// For workloads that have no probe to say when they are ready.
 const WARM_UP: Duration = Duration::from_secs(20);
 /// How often a build looks again for a worker with room, and for a workload that has ended.
 const PATIENCE: Duration = Duration::from_millis(250);
+const UPLOAD_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_ERROR: usize = 4096;
 
 pub struct Build {
@@ -47,6 +48,7 @@ impl Build {
             "pulling" => "ImagePullFailed",
             "snapshotting" => "SnapshotFailed",
             "verifying" => "RestoreFailed",
+            phase if phase.starts_with("uploading") => "UploadFailed",
             _ => "StartFailed",
         };
         let mut message = format!("{reason}: {}", failure.message());
@@ -91,19 +93,18 @@ impl Control {
         }
         let name = templates::golden_name(&template);
         let _lock = self.locks.take(&lifecycle::key(&name)?, Taker::Waiter).await?;
-        let uuid = uuid::Uuid::new_v4().to_string();
-        let uri = format!("{}/atespaces/{}/tags/{uuid}", self.location(&template), name.atespace);
-        let template = self.update(&template, |it| it.pending_uri = Some(uri.clone())).await?;
-
         self.remove_golden_actor(&name).await?;
-        let built = self.make_golden(&template, build, uuid, uri).await;
+        self.remove_golden_tag(&template).await?;
+        let built = self.make_golden(&template, build).await;
         if built.is_err() {
             self.node.cool(uid).await;
         }
         self.remove_golden_actor(&name).await?;
+        self.collector.images_changed.notify_one();
 
+        let template = self.template(uid).await?;
         let finished = self.update(&template, |template| {
-            template.pending_uri = None;
+            template.candidate = None;
             match built {
                 Ok((golden, time)) => {
                     template.golden = Some(golden);
@@ -126,8 +127,6 @@ impl Control {
         &self,
         template: &TemplateRecord,
         build: &Build,
-        uuid: String,
-        uri: String,
     ) -> Result<(ate::Snapshot, SystemTime)> {
         let report = |progress| *build.progress.lock() = progress;
         for reference in template.template.image_references() {
@@ -146,30 +145,45 @@ impl Control {
         let time = SystemTime::now();
 
         build.enter("snapshotting");
-        let captured = self.node.capture(&id, &uri, templates::fidelity(template)).await;
-        self.check_alive(&id).and(captured)?;
+        let capture = self.capture(&actor, template, true).await;
+        let capture = self.check_alive(&id).and(capture)?;
+        self.record_capture(template, &capture, |it| it.candidate = Some(capture.snapshot.clone())).await?;
         self.node.stop(&id, Stop::Discard).await;
 
         build.enter("verifying");
-        let with_golden = Template { golden: Some(uri.clone()), ..templates::for_node(template) };
+        let with_golden =
+            Template { golden: Some(capture.reference.clone()), ..self.for_node(template).await? };
         self.node.verify_golden(&with_golden, &build.cancel).await?;
-        Ok((stored_snapshot(SnapshotOwner::Tag, uuid, uri, &actor, template), time))
+
+        build.enter("uploading");
+        while let Err(failure) = build.unless_cancelled(self.node.upload(&capture.reference)).await? {
+            if failure.code() != Code::Unavailable {
+                return Err(failure);
+            }
+            build.enter(&format!("uploading: {}", failure.message()));
+            build.unless_cancelled(tokio::time::sleep(UPLOAD_PAUSE)).await?;
+        }
+        let mut golden = capture.snapshot;
+        golden.set_durable();
+        self.create_golden_tag(template, &golden).await?;
+        Ok((golden, time))
     }
 
     async fn start_golden_actor(&self, template: &TemplateRecord, build: &Build) -> Result<ActorRecord> {
         let name = templates::golden_name(template);
-        let metadata = ResourceMetadata {
-            atespace: name.atespace.clone(),
-            name: name.name.clone(),
-            ..Default::default()
-        };
+        let metadata = clones::named(&name);
         let actor = ate::Actor {
             metadata: Some(metadata),
             actor_template: Some(template.reference()),
             ..Default::default()
         };
-        let mut actor =
-            self.create(ActorRecord { is_golden: true, ..actors::new_actor(actor, template) }).await?;
+        let mut actor = self
+            .create(ActorRecord {
+                is_golden: true,
+                template_policy: None,
+                ..actors::new_actor(actor, template)
+            })
+            .await?;
         loop {
             match self.wake(&actor, template, Origin::GoldenBuild, build.cancel.clone()).await {
                 Err(full) if full.code() == Code::ResourceExhausted => {

@@ -7,14 +7,19 @@
 mod actors;
 mod api;
 mod atespaces;
+mod clones;
 mod collector;
 mod errors;
 mod golden;
+mod history;
+mod keys;
 mod lifecycle;
 mod locks;
 mod paging;
+mod policies;
 mod templates;
 mod upkeep;
+mod uploads;
 mod workers;
 
 use std::collections::{BTreeMap, HashMap};
@@ -31,7 +36,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 
-pub use crate::api::routes;
+pub use crate::api::{routes, waker};
 use crate::errors::{OnRecord, Result};
 use crate::locks::Locks;
 
@@ -41,6 +46,9 @@ const CALL_TIMEOUT: Duration = Duration::from_mins(10);
 pub struct Config {
     /// The URL under which snapshots go, unless their template names another.
     pub storage: String,
+    /// The other URLs under which a template may put its snapshots.
+    pub allowed_storage: Vec<String>,
+    pub key_file: std::path::PathBuf,
     pub gates: Gates,
     /// With none, the built-in worker matches every selector.
     pub worker_labels: BTreeMap<String, String>,
@@ -50,12 +58,16 @@ pub struct Control {
     config: Config,
     store: Store,
     node: Arc<dyn Node>,
+    keys: keys::Keys,
     locks: Locks,
+    policies: policies::Policies,
+    uploads: uploads::Uploads,
     /// By template uid.
     builds: Mutex<HashMap<String, Arc<golden::Build>>>,
     build_ended: Notify,
     collector: collector::Collector,
     stopping: CancellationToken,
+    stopped: CancellationToken,
     operations: TaskTracker,
 }
 
@@ -63,6 +75,10 @@ impl Control {
     /// Returns once whatever an earlier server left unfinished is settled.
     pub async fn start(config: Config, store: Store, node: Arc<dyn Node>) -> Result<Arc<Self>> {
         let control = Arc::new(Self {
+            keys: keys::Keys::load(config.key_file.clone(), &store).await?,
+            policies: policies::Policies::new(),
+            uploads: Default::default(),
+            stopped: CancellationToken::new(),
             config,
             store,
             node,
@@ -80,12 +96,14 @@ impl Control {
     }
 
     /// Ends the operations under way, and then suspends every running actor.
-    pub async fn shutdown(&self) {
+    pub async fn shutdown(self: &Arc<Self>) {
         self.stopping.cancel();
         self.operations.close();
         self.operations.wait().await;
         self.suspend_all().await;
-        self.collect().await;
+        self.upload_all().await;
+        self.collect_briefly().await;
+        self.stopped.cancel();
         self.store.close().await;
     }
 
@@ -120,23 +138,28 @@ impl Control {
         self.find(name).await?.ok_or_else(|| Status::failed_precondition(errors::missing::<R>(name)))
     }
 
-    async fn create<R: Record>(&self, record: R) -> Result<R> {
+    async fn create<R: Record>(&self, mut record: R) -> Result<R> {
         let name = record.reference();
-        match self.store.create(record).await {
+        match self.store.create(std::slice::from_mut(&mut record)).await {
             Err(hibernal_store::Error::Dangling) => {
                 let atespace = ObjectRef { atespace: String::new(), name: name.atespace.clone() };
                 self.referenced::<hibernal_api::ate::Atespace>(&atespace).await?;
                 Err(hibernal_store::Error::Dangling).on::<R>(&name)
             }
-            created => created.on::<R>(&name),
+            created => created.on::<R>(&name).map(|()| record),
         }
     }
 
     async fn update<R: Record>(&self, old: &R, change: impl FnOnce(&mut R)) -> Result<R> {
-        self.store.update(old, change).await.on::<R>(&old.reference())
+        self.store.update(old, None, change).await.on::<R>(&old.reference())
     }
 
     async fn delete<R: Record>(&self, old: &R) -> Result<()> {
         self.store.delete(old).await.on::<R>(&old.reference())
     }
+}
+
+/// More than the cores, because a capture also waits for the disk.
+fn saves_at_once() -> usize {
+    2 * std::thread::available_parallelism().map_or(1, usize::from)
 }

@@ -1,10 +1,10 @@
 //! Who may change an actor. Callers exclude each other by one lock, and everyone takes a second, so
 //! that housekeeping delays a caller and never turns one away.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use hibernal_api::names::ActorKey;
+use hibernal_api::weak_map::WeakMap;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tonic::Status;
 
@@ -27,17 +27,18 @@ pub enum Taker {
     Sweep,
 }
 
+#[derive(Default)]
 struct Slot {
     caller: Arc<Mutex<()>>,
     record: Arc<Mutex<()>>,
 }
 
 #[derive(Default)]
-pub struct Locks(parking_lot::Mutex<HashMap<ActorKey, Weak<Slot>>>);
+pub struct Locks(WeakMap<ActorKey, Slot>);
 
 impl Locks {
     pub async fn take(&self, actor: &ActorKey, taker: Taker) -> Result<Lock> {
-        let slot = self.of(actor);
+        let slot = self.0.get_or(actor.clone(), Slot::default);
         let busy = |_| Status::aborted(format!("another operation on actor {actor} is under way; try again"));
         let caller = match taker {
             Taker::Call => Some(slot.caller.clone().try_lock_owned().map_err(busy)?),
@@ -49,18 +50,5 @@ impl Locks {
             _ => slot.record.clone().lock_owned().await,
         };
         Ok(Lock { _record: record, _caller: caller, _slot: slot })
-    }
-
-    fn of(&self, actor: &ActorKey) -> Arc<Slot> {
-        let mut slots = self.0.lock();
-        if let Some(slot) = slots.get(actor).and_then(Weak::upgrade) {
-            return slot;
-        }
-        if slots.len() == slots.capacity() {
-            slots.retain(|_, slot| slot.strong_count() > 0);
-        }
-        let slot = Arc::new(Slot { caller: Arc::default(), record: Arc::default() });
-        slots.insert(actor.clone(), Arc::downgrade(&slot));
-        slot
     }
 }

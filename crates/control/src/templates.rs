@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hibernal_api::ate::{ActorTemplate, DeleteOptions, ObjectRef, SnapshotFidelity};
+use hibernal_api::location::Location;
 use hibernal_api::node::Template;
 use hibernal_store::{Record, TemplateRecord, TemplateState};
 use tonic::Status;
@@ -15,6 +16,7 @@ impl Control {
     pub(crate) async fn create_template(self: Arc<Self>, template: ActorTemplate) -> Result<ActorTemplate> {
         let mut record = TemplateRecord { template, ..Default::default() };
         record.golden_status_mut();
+        self.check_location(&record)?;
         let record = self.create(record).await?;
         match record.state() {
             TemplateState::Building => self.start_build(&record.metadata().uid),
@@ -33,11 +35,12 @@ impl Control {
         let uid = &found.metadata().uid;
         self.stop_build(uid).await;
         let template = self.store.template(uid).await.or_internal()?.unwrap_or_else(|| found.clone());
+        self.remove_golden_tag(&template).await?;
         let hide = |it: &mut TemplateRecord| it.metadata_mut().delete_time = Some(SystemTime::now().into());
         let deleted = self.update(&template, hide).await?;
         self.build_ended.notify_waiters();
         self.node.cool(uid).await;
-        self.collect().await;
+        self.collect_briefly().await;
         Ok(deleted.template)
     }
 
@@ -56,9 +59,10 @@ impl Control {
     }
 
     pub(crate) fn warm_in_background(self: &Arc<Self>, template: &TemplateRecord) {
-        let (control, template) = (self.clone(), for_node(template));
+        let (control, record) = (self.clone(), template.clone());
         self.operations.spawn(async move {
             // A failure will be met again by the first wake, which has somebody to tell.
+            let Ok(template) = control.for_node(&record).await else { return };
             control.stopping.run_until_cancelled(control.node.warm(&template)).await;
             if control.template(&template.uid).await.is_err() {
                 control.node.cool(&template.uid).await;
@@ -66,18 +70,29 @@ impl Control {
         });
     }
 
+    pub(crate) async fn for_node(&self, record: &TemplateRecord) -> Result<Template> {
+        let golden = self.unlock_any(record.golden.as_ref()).await?;
+        Ok(Template { uid: record.metadata().uid.clone(), definition: record.template.clone(), golden })
+    }
+
+    fn check_location(&self, template: &TemplateRecord) -> Result<()> {
+        let allowed = self.config.allowed_storage.iter().chain([&self.config.storage]);
+        let wanted = self.location(template).parse();
+        if wanted.is_ok_and(|wanted| {
+            allowed.flat_map(|url| url.parse::<Location>()).any(|it| it.contains(&wanted))
+        }) {
+            return Ok(());
+        }
+        Err(Status::invalid_argument(
+            "actor_template.snapshot_config.storage_location: is outside the locations that the server allows; \
+             remove it, or start the server with --allow-storage",
+        ))
+    }
+
     /// The URL under which the template's snapshots go.
     pub(crate) fn location<'a>(&'a self, template: &'a TemplateRecord) -> &'a str {
         let own = template.template.snapshot_config.as_ref().map(|config| config.storage_location.as_str());
         own.filter(|own| !own.is_empty()).unwrap_or(&self.config.storage).trim_end_matches('/')
-    }
-}
-
-pub fn for_node(record: &TemplateRecord) -> Template {
-    Template {
-        uid: record.metadata().uid.clone(),
-        definition: record.template.clone(),
-        golden: record.golden_uri().map(String::from),
     }
 }
 

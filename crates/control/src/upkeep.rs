@@ -22,6 +22,14 @@ const TRANSIENT: [ActorState; 4] =
 
 impl Control {
     pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
+        let mut unsent = Vec::new();
+        for actor in self.store.actors_uploading().await.or_internal()? {
+            for snapshot in actor.snapshots() {
+                unsent.extend(self.store.objects_of(&snapshot.uuid).await.or_internal()?);
+            }
+        }
+        self.node.keep_unsent(&unsent);
+
         let mut names = Vec::new();
         for instance in self.node.instances() {
             let name = instance.actor.key.to_ref();
@@ -43,19 +51,16 @@ impl Control {
     pub(crate) fn start_upkeep(self: &Arc<Self>) {
         let control = self.clone();
         self.operations.spawn(async move {
-            while let Some(actor) = control.stopping.run_until_cancelled(control.node.next_crash()).await {
-                let (settler, name) = (control.clone(), actor.key.to_ref());
-                control
-                    .operations
-                    .spawn(async move { settler.settle_named(name, Taker::Housekeeping).await });
+            while let Some((actor, event)) =
+                control.stopping.run_until_cancelled(control.node.next_event()).await
+            {
+                control.operations.spawn(control.clone().hear(actor, event));
             }
         });
-        let control = self.clone();
-        self.operations.spawn(async move {
-            while control.stopping.run_until_cancelled(control.collector.wanted()).await.is_some() {
-                control.collect().await;
-            }
-        });
+        self.operations.spawn(self.clone().apply_policies());
+        self.operations
+            .spawn(self.stopping.clone().run_until_cancelled_owned(self.clone().keep_trimming_images()));
+        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(self.clone().keep_collecting()));
         let control = self.clone();
         self.operations.spawn(async move {
             while control.stopping.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
@@ -67,24 +72,25 @@ impl Control {
         });
     }
 
-    /// Settles these actors and all that are between states, and restarts builds and collection.
+    /// Settles these actors and all that are between states, and restarts builds, uploads and collection.
     async fn catch_up(self: &Arc<Self>, mut names: Vec<ObjectRef>) -> Result<()> {
         for state in TRANSIENT {
             names.extend(self.store.actors_in(state).await.or_internal()?.iter().map(Record::reference));
         }
-        stream::iter(names)
-            .for_each_concurrent(SETTLED_AT_ONCE, |name| self.settle_named(name, Taker::Sweep))
-            .await;
+        stream::iter(names).for_each_concurrent(SETTLED_AT_ONCE, |name| self.settle_named(name)).await;
         for template in self.store.templates_in(TemplateState::Building).await.or_internal()? {
             self.start_build(&template.metadata().uid);
+        }
+        for actor in self.store.actors_uploading().await.or_internal()? {
+            self.upload_in_background(&actor);
         }
         self.collector.hurry();
         Ok(())
     }
 
-    async fn settle_named(&self, name: ObjectRef, taker: Taker) {
+    async fn settle_named(self: &Arc<Self>, name: ObjectRef) {
         let settle = async {
-            let (_lock, actor) = self.lock(&name, taker).await?;
+            let (_lock, actor) = self.lock(&name, Taker::Sweep).await?;
             self.settle(actor).await
         };
         match settle.await {

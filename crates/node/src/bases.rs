@@ -30,7 +30,12 @@ impl Bases {
     }
 
     /// The directory of each of the golden snapshot's `roots`.
-    pub async fn layers(&self, vault: &Arc<Vault>, golden: &SnapshotRef, roots: &[String]) -> Result<Vec<PathBuf>> {
+    pub async fn layers(
+        &self,
+        vault: &Arc<Vault>,
+        golden: &SnapshotRef,
+        roots: &[String],
+    ) -> Result<Vec<PathBuf>> {
         let base = self.path(&golden.uri);
         let lock = self.locks.get_or(base.clone(), Mutex::default);
         let _changing = lock.lock().await;

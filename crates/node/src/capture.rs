@@ -37,7 +37,8 @@ impl LocalNode {
         *running.last_capture.lock() = request.is_last.then(|| LastCapture {
             uri: request.snapshot.uri,
             memory_bytes: manifest.memory_bytes(),
-            is_worth_parking: has_roots && !are_few(spec.trees(true).filter_map(|tree| manifest.tree(&tree.name()))),
+            is_worth_parking: has_roots
+                && !are_few(spec.trees(true).filter_map(|tree| manifest.tree(&tree.name()))),
         });
         let (took, fidelity) = (started.elapsed(), request.fidelity);
         running.recorder.tell(format_args!("saved in {took:.1?} ({fidelity:?}, {new_bytes} new bytes)"));
@@ -47,7 +48,8 @@ impl LocalNode {
 
     async fn write(&self, running: &Running, request: &CaptureRequest) -> Result<Written> {
         let CaptureRequest { snapshot, golden, previous, hash_key, fidelity, is_last, .. } = request;
-        let (provenance, stamps) = (running.notebook.read(|note| note.provenance.clone()), running.stamps.lock().take());
+        let (provenance, stamps) =
+            (running.notebook.read(|note| note.provenance.clone()), running.stamps.lock().take());
         let (vault, golden, previous) = (&self.machine.vault, golden.as_ref(), previous.as_ref());
         let writer = Writer::create(vault, snapshot.clone(), provenance, *hash_key, golden, previous, stamps);
 

@@ -36,7 +36,12 @@ pub struct Desk {
 }
 
 impl Desk {
-    pub fn open(network: &Network, actor: ActorId, notebook: Arc<Notebook>, events: Events) -> io::Result<Self> {
+    pub fn open(
+        network: &Network,
+        actor: ActorId,
+        notebook: Arc<Notebook>,
+        events: Events,
+    ) -> io::Result<Self> {
         let listener = network.enter(|| std::net::TcpListener::bind((GATEWAY_ADDRESS, PORT)))?;
         listener.set_nonblocking(true)?;
         let (closing, task) = (CancellationToken::new(), TaskTracker::new());
@@ -65,7 +70,10 @@ async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, e
                 std::future::ready(Ok::<_, Infallible>(response))
             });
             let mut http = http1::Builder::new();
-            let connection = http.keep_alive(false).max_buf_size(HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
+            let connection = http
+                .keep_alive(false)
+                .max_buf_size(HEAD_BYTES)
+                .serve_connection(TokioIo::new(stream), service);
             let _ = timeout(CONNECTION_TIMEOUT, connection).await;
         }
         // Only now, so that the reply is in the snapshot.
@@ -85,15 +93,20 @@ fn answer(method: &Method, uri: &Uri, notebook: &Notebook) -> (StatusCode, Strin
             (name, uri.query().and_then(|query| query.strip_prefix("seconds=")?.parse().ok()))
         }
         _ => {
-            return (StatusCode::NOT_FOUND, "use POST /suspend, PUT /holds/NAME?seconds=N or DELETE /holds/NAME\n".into());
+            return (
+                StatusCode::NOT_FOUND,
+                "use POST /suspend, PUT /holds/NAME?seconds=N or DELETE /holds/NAME\n".into(),
+            );
         }
     };
     match (name.parse::<Label>(), seconds) {
         (Err(error), _) => (StatusCode::BAD_REQUEST, format!("{error}\n")),
-        (Ok(_), Some(seconds @ ..=LONGEST_HOLD_SECONDS)) => match notebook.hold(name, Duration::from_secs(seconds)) {
-            Ok(()) => (StatusCode::NO_CONTENT, String::new()),
-            Err(refusal) => (StatusCode::TOO_MANY_REQUESTS, format!("{}\n", refusal.message())),
-        },
+        (Ok(_), Some(seconds @ ..=LONGEST_HOLD_SECONDS)) => {
+            match notebook.hold(name, Duration::from_secs(seconds)) {
+                Ok(()) => (StatusCode::NO_CONTENT, String::new()),
+                Err(refusal) => (StatusCode::TOO_MANY_REQUESTS, format!("{}\n", refusal.message())),
+            }
+        }
         _ => (StatusCode::BAD_REQUEST, format!("add ?seconds=N, with N from 0 to {LONGEST_HOLD_SECONDS}\n")),
     }
 }

@@ -19,7 +19,11 @@ pub struct Fit {
 impl Fit {
     /// `root` names the tree of one container's root file system.
     pub fn of(machine: &Machine, snapshot: Option<&Snapshot>, root: &str, ceiling: Ceiling) -> Self {
-        let anew = |fidelity, reason: &str| Self { fidelity, reason: reason.into(), runtime: machine.runtimes.current().clone() };
+        let anew = |fidelity, reason: &str| Self {
+            fidelity,
+            reason: reason.into(),
+            runtime: machine.runtimes.current().clone(),
+        };
         let Some(manifest) = snapshot.map(Snapshot::manifest) else { return anew(Unspecified, "") };
         let captured = match (manifest.memory_bytes(), manifest.tree(root)) {
             (Some(_), _) => Memory,

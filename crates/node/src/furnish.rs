@@ -44,7 +44,14 @@ impl LocalNode {
             && let Some((launch, sandbox, stamps)) = self.pool.take_spare(&request.template.uid).await
         {
             let (provenance, fidelity) = (launch.provenance.clone(), launch.fidelity);
-            return Ok(Furnished { sandbox, stamps, tier: WakeTier::Spare, provenance, fidelity, start: None });
+            return Ok(Furnished {
+                sandbox,
+                stamps,
+                tier: WakeTier::Spare,
+                provenance,
+                fidelity,
+                start: None,
+            });
         }
         let furnished = self.furnish_anew(request, &mut parked).await;
         if let Some(unused) = parked {
@@ -56,7 +63,8 @@ impl LocalNode {
     /// What the actor left behind, if that is the very snapshot and template on record.
     async fn kept_for(&self, request: &WakeRequest) -> Option<Kept> {
         let kept = self.pool.keeping.take(&request.actor.uid)?;
-        let is_current = matches!(&request.origin, Origin::Snapshot(it, _) if it.uri == kept.remains.capture.uri);
+        let is_current =
+            matches!(&request.origin, Origin::Snapshot(it, _) if it.uri == kept.remains.capture.uri);
         if is_current && kept.remains.template_uid == request.template.uid {
             return Some(kept);
         }
@@ -64,7 +72,11 @@ impl LocalNode {
         None
     }
 
-    async fn furnish_anew(&self, request: &WakeRequest, parked: &mut Option<Kept>) -> Result<Furnished<'_>, Status> {
+    async fn furnish_anew(
+        &self,
+        request: &WakeRequest,
+        parked: &mut Option<Kept>,
+    ) -> Result<Furnished<'_>, Status> {
         let WakeRequest { template, origin, cancel, .. } = request;
         let gather = async {
             let launch = Launch::plan(&self.machine, template.clone(), origin).await?;
@@ -73,10 +85,12 @@ impl LocalNode {
             }
             let fits = parked.as_ref().is_some_and(|kept| kept.remains.spec == launch.spec);
             let files = async { if fits { Ok(None) } else { launch.files().await.map(Some) } };
-            let (memory, files) = tokio::try_join!(launch.memory(), files).context("cannot read its snapshot")?;
+            let (memory, files) =
+                tokio::try_join!(launch.memory(), files).context("cannot read its snapshot")?;
             anyhow::Ok((Start { launch, memory, turn: self.machine.turn().await }, files))
         };
-        let (start, files) = cancel.run_until_cancelled(gather).await.ok_or_else(cancelled)?.map_err(failed)?;
+        let (start, files) =
+            cancel.run_until_cancelled(gather).await.ok_or_else(cancelled)?.map_err(failed)?;
         let launch = &start.launch;
         let find = async {
             let files = match (files, parked) {
@@ -96,7 +110,8 @@ impl LocalNode {
                 }
                 sandbox.destroy().await;
             }
-            let (sandbox, stamps) = launch.prepare(&files, &self.machine, false).await.context("cannot make its sandbox")?;
+            let (sandbox, stamps) =
+                launch.prepare(&files, &self.machine, false).await.context("cannot make its sandbox")?;
             anyhow::Ok((Arc::new(sandbox), stamps, WakeTier::Unprepared))
         };
         let (sandbox, stamps, tier) = find.await.map_err(failed)?;

@@ -62,7 +62,9 @@ impl Launch {
         });
         if let Some(base) = &base {
             let layers = machine.bases.layers(&machine.vault, &base.snapshot(), &roots).await;
-            for (container, layer) in spec.containers.iter_mut().zip(layers.context("cannot use its golden snapshot")?) {
+            for (container, layer) in
+                spec.containers.iter_mut().zip(layers.context("cannot use its golden snapshot")?)
+            {
                 container.layers.insert(0, layer);
             }
         }
@@ -136,7 +138,12 @@ impl Launch {
     }
 
     /// Restores or boots the workloads. `lazily` lets them go on before all their memory has loaded.
-    pub async fn start(&self, sandbox: &Sandbox, memory: Option<Pin>, lazily: bool) -> Result<(), Box<ActorCrash>> {
+    pub async fn start(
+        &self,
+        sandbox: &Sandbox,
+        memory: Option<Pin>,
+        lazily: bool,
+    ) -> Result<(), Box<ActorCrash>> {
         let started = match &memory {
             Some(image) => sandbox.restore(image.path(), lazily).await.context("cannot restore its memory"),
             None => sandbox.start(self.workloads.clone()).await.context("cannot start the sandbox"),
@@ -157,7 +164,12 @@ impl Launch {
         self.snapshot.as_ref().filter(|_| self.fidelity == SnapshotFidelity::Memory)
     }
 
-    fn unpack(&self, files: &Files, roots: Target, open: impl Fn(Tree<'_>) -> Result<OwnedFd>) -> Result<Option<Stamps>> {
+    fn unpack(
+        &self,
+        files: &Files,
+        roots: Target,
+        open: impl Fn(Tree<'_>) -> Result<OwnedFd>,
+    ) -> Result<Option<Stamps>> {
         let mut stamps = self.snapshot.as_ref().map(Snapshot::new_stamps).transpose()?;
         for ((tree, ..), staged) in self.trees().zip(files.0.iter()) {
             let target = if matches!(tree, Tree::Rootfs(_)) { roots } else { Target::Empty };

@@ -105,12 +105,14 @@ impl LocalNode {
             node.adopt(sandbox, &note).await?;
         }
         node.watcher.spawn(node.clone().watch_resources(config.memory_reserve.unwrap_or(memory / 20)));
- Ok(node)
+        Ok(node)
     }
 
     /// Removes every sandbox but those of running actors, which the next server adopts.
     pub async fn close(&self) {
-        self.closing.cancel(); self.watcher.close(); self.watcher.wait().await;
+        self.closing.cancel();
+        self.watcher.close();
+        self.watcher.wait().await;
         self.pool.close().await;
         self.machine.host.close();
     }

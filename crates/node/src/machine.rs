@@ -36,8 +36,8 @@ pub struct Machine {
 impl Machine {
     pub fn open(config: &Config) -> Result<Self> {
         let dir = &config.data_dir;
- let disk = rustix::fs::statvfs(dir)?;
- let disk_share = disk.f_blocks * disk.f_frsize / CACHE_SHARE;
+        let disk = rustix::fs::statvfs(dir)?;
+        let disk_share = disk.f_blocks * disk.f_frsize / CACHE_SHARE;
         hibernal_sandbox::create_private_dir(&dir.join("images"))?;
         Ok(Self {
             runtimes: Runtimes::install(dir.join(crate::RUNTIMES_DIR), &config.runsc)?,
@@ -64,7 +64,9 @@ impl Machine {
 
     /// Blocks. After a failed write, so that the next may succeed.
     pub fn make_disk_room(&self) {
-        if rustix::fs::statvfs(&self.data_dir).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < NEARLY_FULL_BYTES) {
+        if rustix::fs::statvfs(&self.data_dir)
+            .is_ok_and(|disk| disk.f_bavail * disk.f_frsize < NEARLY_FULL_BYTES)
+        {
             self.vault.drop_plain();
         }
     }

@@ -73,7 +73,9 @@ impl Notebook {
         let change = self.change(|Note { holds, .. }| {
             holds.retain(|other, expiry| *expiry > now && other != name);
             if holds.len() >= MOST_HOLDS && !duration.is_zero() {
-                return Err(Status::resource_exhausted(format!("an actor can have {MOST_HOLDS} holds; end one")));
+                return Err(Status::resource_exhausted(format!(
+                    "an actor can have {MOST_HOLDS} holds; end one"
+                )));
             }
             holds.extend((!duration.is_zero()).then(|| (name.to_owned(), now + duration)));
             Ok(())
@@ -85,7 +87,8 @@ impl Notebook {
         let now = SystemTime::now();
         self.read(|note| {
             let live = note.holds.iter().filter(|(_, expiry)| **expiry > now);
-            live.map(|(name, expiry)| ate::Hold { name: name.clone(), expire_time: Some((*expiry).into()) }).collect()
+            live.map(|(name, expiry)| ate::Hold { name: name.clone(), expire_time: Some((*expiry).into()) })
+                .collect()
         })
     }
 }

@@ -31,7 +31,8 @@ impl LocalNode {
 
     fn offer_longest_frozen(&self) {
         let instances = self.instances.read();
-        let frozen = instances.values().filter_map(|running| Some((running.meter.lock().frozen_since?, running)));
+        let frozen =
+            instances.values().filter_map(|running| Some((running.meter.lock().frozen_since?, running)));
         if let Some((_, running)) = frozen.min_by_key(|(since, _)| *since) {
             let _ = self.events.send((running.actor.clone(), Event::ShouldMakeRoom));
         }

@@ -8,7 +8,8 @@ use bytes::Bytes;
 use hibernal_api::entrance::{Directory, Entrance};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{
-    Activity, ActorId, CaptureRequest, Captured, Description, Event, SnapshotRef, Instance, Node, OnProgress, Origin, Stop, Template, WakeError, WakeRequest,
+    Activity, ActorId, CaptureRequest, Captured, Description, Event, Instance, Node, OnProgress, Origin,
+    SnapshotRef, Stop, Template, WakeError, WakeRequest,
 };
 use hibernal_api::{ate, hibernal};
 use hibernal_sandbox::{MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, blocking};
@@ -16,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::codegen::BoxStream;
 
-use crate::launch::Launch;
 use crate::errors::{failed, not_running};
+use crate::launch::Launch;
 use crate::{LocalNode, images, machine};
 
 #[async_trait]
@@ -115,12 +116,14 @@ impl Node for LocalNode {
     }
 
     async fn verify_golden(&self, template: &Template, cancel: &CancellationToken) -> Result<(), Status> {
-        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
+        let launch =
+            Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
         self.pool.prove(&launch, cancel).await.map_err(failed)
     }
 
     async fn warm(&self, template: &Template) -> Result<(), Status> {
-        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
+        let launch =
+            Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
         self.pool.want_spares(&launch);
         self.pool.want_prepared(&launch);
         Ok(())
@@ -149,7 +152,10 @@ impl Node for LocalNode {
 
     fn runtimes(&self) -> Vec<hibernal::Runtime> {
         let (runtimes, current) = (self.machine.runtimes.names(), self.machine.runtimes.current().id.names());
-        runtimes.into_iter().map(|name| hibernal::Runtime { current: current.contains(&name), name, snapshots: 0 }).collect()
+        runtimes
+            .into_iter()
+            .map(|name| hibernal::Runtime { current: current.contains(&name), name, snapshots: 0 })
+            .collect()
     }
 
     async fn retire_runtime(&self, name: &str) -> Result<(), Status> {

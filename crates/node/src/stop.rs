@@ -19,9 +19,11 @@ impl LocalNode {
 
             let capture = running.last_capture.lock().take();
             if let Some(capture) = capture.filter(|_| how == Stop::Suspend) {
-                let (template_uid, provenance) = running.notebook.read(|it| (it.template_uid.clone(), it.provenance.clone()));
+                let (template_uid, provenance) =
+                    running.notebook.read(|it| (it.template_uid.clone(), it.provenance.clone()));
                 let (spec, stamps) = (running.sandbox.spec().clone(), running.stamps.lock().take());
-                let remains = Remains { actor_uid: actor.uid.clone(), template_uid, capture, spec, provenance, stamps };
+                let remains =
+                    Remains { actor_uid: actor.uid.clone(), template_uid, capture, spec, provenance, stamps };
                 self.pool.keeping.keep(remains, running.sandbox.clone(), !self.pool.is_squeezed());
                 running.recorder.tell("suspended");
             } else {

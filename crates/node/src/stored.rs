@@ -68,7 +68,10 @@ impl LocalNode {
             return Err(Status::failed_precondition(format!("{name} is the current one")));
         }
         if let Some(user) = self.instances.read().values().find(|running| needs_it(running.sandbox.spec())) {
-            return Err(Status::failed_precondition(format!("actor {} is running on it; suspend it", user.actor.key)));
+            return Err(Status::failed_precondition(format!(
+                "actor {} is running on it; suspend it",
+                user.actor.key
+            )));
         }
         runtimes.retire(name).map_err(failed)?;
         self.pool.cool(|_, spec| needs_it(spec)).await;

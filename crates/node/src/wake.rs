@@ -36,9 +36,15 @@ impl LocalNode {
         Ok(running.describe())
     }
 
-    async fn run(&self, request: &WakeRequest, furnished: Furnished<'_>, seat: Seat) -> Result<Arc<Running>, WakeError> {
+    async fn run(
+        &self,
+        request: &WakeRequest,
+        furnished: Furnished<'_>,
+        seat: Seat,
+    ) -> Result<Arc<Running>, WakeError> {
         let Furnished { sandbox, stamps, tier, provenance, fidelity, start } = furnished;
-        let (actor, template, is_golden) = (&request.actor, &request.template, request.origin == Origin::GoldenBuild);
+        let (actor, template, is_golden) =
+            (&request.actor, &request.template, request.origin == Origin::GoldenBuild);
         let launch = start.as_ref().map(|start| &start.launch);
         let note = Note {
             actor: actor.key.to_string(),
@@ -73,7 +79,9 @@ impl LocalNode {
             };
             match request.cancel.run_until_cancelled(starting).await {
                 Some(Ok(())) => {}
-                Some(Err(crash)) => return Err(WakeError::Crashed(Box::new(running.recorder.explain(*crash).await))),
+                Some(Err(crash)) => {
+                    return Err(WakeError::Crashed(Box::new(running.recorder.explain(*crash).await)));
+                }
                 None => return Err(WakeError::Refused(cancelled())),
             }
         }

@@ -77,7 +77,8 @@ impl Runtimes {
     /// Each kept program.
     pub fn names(&self) -> Vec<String> {
         let kept = fs::read_dir(&self.dir).into_iter().flatten().flatten();
-        let mut names: Vec<_> = kept.filter_map(|it| it.file_name().into_string().ok()).filter(|it| !it.contains('.')).collect();
+        let mut names: Vec<_> =
+            kept.filter_map(|it| it.file_name().into_string().ok()).filter(|it| !it.contains('.')).collect();
         names.sort();
         names
     }

@@ -173,7 +173,7 @@ impl Sandbox {
     /// Marks the sandbox as worth adopting, with whatever its next owner must know.
     pub fn note(&self, note: &[u8]) -> io::Result<()> {
         let staged = self.place.dir.join("staged-note");
- fs::write(&staged, note)?;
+        fs::write(&staged, note)?;
         fs::rename(staged, self.place.dir.join(NOTE))
     }
 

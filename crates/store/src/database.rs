@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use prost::Message;
 use sqlx::SqlitePool;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 
-use crate::{Error, Record};
+use crate::Error;
 
 /// Each brings the database to the format version that is its position, counted from 1.
 const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
@@ -59,14 +60,14 @@ async fn migrate(pool: &SqlitePool) -> Result<(), Error> {
     Ok(transaction.commit().await?)
 }
 
-pub(crate) fn seal(record: &impl Record) -> Vec<u8> {
+pub(crate) fn seal(record: &impl Message) -> Vec<u8> {
     let message = record.encode_to_vec();
     [&crc32fast::hash(&message).to_le_bytes()[..], &message].concat()
 }
 
-pub(crate) fn unseal<R: Record>(body: &[u8]) -> Result<R, Error> {
+pub(crate) fn unseal<R: Message + Default>(body: &[u8]) -> Result<R, Error> {
     body.split_first_chunk()
         .filter(|(checksum, message)| crc32fast::hash(message).to_le_bytes() == **checksum)
         .and_then(|(_, message)| R::decode(message).ok())
-        .ok_or(Error::Damaged(R::TABLE))
+        .ok_or(Error::Damaged(std::any::type_name::<R>()))
 }

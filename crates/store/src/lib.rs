@@ -1,19 +1,23 @@
 //! Records and transactions.
 //!
 //! Every write is one synced transaction that names the version it replaces, so a stale writer loses.
-//! The same transaction lists as garbage each stored object that the record stops owning: nothing is
-//! collected before its successor is on record, and nothing is forgotten.
+//! The same transaction drops each snapshot that loses its last holder, and lists as garbage the objects
+//! that only it needed: nothing is collected before its successor is on record, and nothing is forgotten.
 
+mod actor;
 mod database;
 mod read;
 mod records;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 mod write;
 
+pub use actor::ActorRecord;
 pub use database::Store;
 pub use read::{Page, Scope};
-pub use records::{ActorRecord, Record, TemplateRecord, TemplateState};
+pub use records::{Record, TemplateRecord, TemplateState};
+pub use snapshots::{NewSnapshot, SnapshotRecord};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,7 +28,7 @@ pub enum Error {
     /// A write refers to a record that is gone, or a delete would leave such a reference.
     #[error("it would leave a record that refers to a missing one")]
     Dangling,
-    #[error("a record in the table {0} is damaged")]
+    #[error("a record of the type {0} is damaged")]
     Damaged(&'static str),
     #[error("the database has format version {0}, which is newer than this Hibernal; upgrade it")]
     TooNew(i64),

@@ -1,9 +1,12 @@
 //! Queries. Only table and column names from this crate are ever formatted into their text.
 
+use std::time::SystemTime;
+
 use futures::TryStreamExt;
 use hibernal_api::ate::{ActorState, ObjectRef};
 use sqlx::AssertSqlSafe;
 
+use crate::actor::sortable;
 use crate::database::unseal;
 use crate::{ActorRecord, Error, Record, Store, TemplateRecord, TemplateState};
 
@@ -75,6 +78,20 @@ impl Store {
         self.select("worker = $1", &[worker]).await
     }
 
+    pub async fn actors_uploading(&self) -> Result<Vec<ActorRecord>, Error> {
+        self.select("uploading IS NOT NULL", &[]).await
+    }
+
+    /// The first few that are not running and whose policy has something to do.
+    pub async fn actors_due(&self, now: SystemTime) -> Result<Vec<ActorRecord>, Error> {
+        self.select("due <= $1 ORDER BY due LIMIT 256", &[&sortable(now)]).await
+    }
+
+    /// Deleted ones too.
+    pub async fn templates(&self) -> Result<Vec<TemplateRecord>, Error> {
+        self.select("TRUE", &[]).await
+    }
+
     pub async fn templates_in(&self, state: TemplateState) -> Result<Vec<TemplateRecord>, Error> {
         self.select("state = $1", &[state.name()]).await
     }
@@ -83,12 +100,8 @@ impl Store {
     pub async fn unused_templates(&self) -> Result<Vec<TemplateRecord>, Error> {
         let unused = "state = $1 \
             AND NOT EXISTS (SELECT 1 FROM actors WHERE template_uid = templates.uid) \
-            AND NOT EXISTS (SELECT 1 FROM actors WHERE snapshot_template_uid = templates.uid)";
+            AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template_uid = templates.uid)";
         self.select(unused, &[TemplateState::Deleted.name()]).await
-    }
-
-    pub async fn garbage(&self) -> Result<Vec<String>, Error> {
-        Ok(sqlx::query_scalar("SELECT uri FROM garbage").fetch_all(&self.readers).await?)
     }
 
     async fn select<R: Record>(&self, filter: &'static str, values: &[&str]) -> Result<Vec<R>, Error> {

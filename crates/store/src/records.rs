@@ -1,8 +1,6 @@
 //! What is stored for each kind of resource: its public form, and what only the server needs.
 
-use std::sync::LazyLock;
-
-use hibernal_api::ate::{self, ActorState, GoldenSnapshotMode, ObjectRef, ResourceMetadata, SnapshotOwner};
+use hibernal_api::ate::{self, GoldenSnapshotMode, ObjectRef, ResourceMetadata};
 use prost::Message;
 
 pub trait Record: Message + Default + Clone {
@@ -20,8 +18,13 @@ pub trait Record: Message + Default + Clone {
         ObjectRef { atespace: self.metadata().atespace.clone(), name: self.metadata().name.clone() }
     }
 
-    fn columns(&self) -> Vec<Option<&str>> {
+    fn columns(&self) -> Vec<Option<String>> {
         Vec::new()
+    }
+
+    /// Whether a caller who saw this version saw all that matters.
+    fn has_version(&self, version: i64) -> bool {
+        self.metadata().version == version
     }
 
     /// Whether it holds its name.
@@ -29,8 +32,8 @@ pub trait Record: Message + Default + Clone {
         true
     }
 
-    /// The stored objects that become garbage when it no longer names them.
-    fn owned_uris(&self) -> Vec<&str> {
+    /// The snapshots that it keeps alive.
+    fn held_snapshots(&self) -> Vec<&ate::Snapshot> {
         Vec::new()
     }
 }
@@ -38,7 +41,7 @@ pub trait Record: Message + Default + Clone {
 macro_rules! metadata_at {
     ($($field:ident).+) => {
         fn metadata(&self) -> &ResourceMetadata {
-            static EMPTY: LazyLock<ResourceMetadata> = LazyLock::new(Default::default);
+            static EMPTY: std::sync::LazyLock<ResourceMetadata> = std::sync::LazyLock::new(Default::default);
             self.$($field).+.as_ref().unwrap_or(&EMPTY)
         }
 
@@ -48,10 +51,22 @@ macro_rules! metadata_at {
     };
 }
 
+pub(crate) use metadata_at;
+
 impl Record for ate::Atespace {
     const TABLE: &'static str = "atespaces";
     const NOUN: &'static str = "atespace";
     metadata_at!(metadata);
+}
+
+impl Record for ate::Tag {
+    const TABLE: &'static str = "tags";
+    const NOUN: &'static str = "tag";
+    metadata_at!(metadata);
+
+    fn held_snapshots(&self) -> Vec<&ate::Snapshot> {
+        self.status.iter().flat_map(|status| &status.snapshot).collect()
+    }
 }
 
 impl Record for ate::Worker {
@@ -66,9 +81,9 @@ pub struct TemplateRecord {
     pub template: ate::ActorTemplate,
     #[prost(message, optional, tag = "2")]
     pub golden: Option<ate::Snapshot>,
-    /// The URI that a golden build is writing to.
-    #[prost(string, optional, tag = "3")]
-    pub pending_uri: Option<String>,
+    /// What a build has captured and is still verifying or uploading.
+    #[prost(message, optional, tag = "3")]
+    pub candidate: Option<ate::Snapshot>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,8 +126,8 @@ impl TemplateRecord {
         Some(status.error_message.as_str()).filter(|message| !message.is_empty())
     }
 
-    pub fn golden_uri(&self) -> Option<&str> {
-        uri(self.golden.as_ref()?)
+    pub fn is_golden(&self, snapshot: &ate::Snapshot) -> bool {
+        self.golden.as_ref().is_some_and(|golden| golden.uuid == snapshot.uuid)
     }
 
     pub fn golden_status_mut(&mut self) -> &mut ate::GoldenSnapshotStatus {
@@ -126,82 +141,15 @@ impl Record for TemplateRecord {
     const COLUMNS: &'static [&'static str] = &["state"];
     metadata_at!(template.metadata);
 
-    fn columns(&self) -> Vec<Option<&str>> {
-        vec![Some(self.state().name())]
+    fn columns(&self) -> Vec<Option<String>> {
+        vec![Some(self.state().name().into())]
     }
 
     fn is_listed(&self) -> bool {
         self.state() != TemplateState::Deleted
     }
 
-    fn owned_uris(&self) -> Vec<&str> {
-        self.golden_uri().into_iter().chain(self.pending_uri.as_deref()).collect()
+    fn held_snapshots(&self) -> Vec<&ate::Snapshot> {
+        self.golden.iter().chain(&self.candidate).collect()
     }
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct ActorRecord {
-    #[prost(message, required, tag = "1")]
-    pub actor: ate::Actor,
-    /// A template's name may pass to another template; this does not.
-    #[prost(string, tag = "2")]
-    pub template_uid: String,
-    /// The URI that a suspend is writing to.
-    #[prost(string, optional, tag = "3")]
-    pub pending_uri: Option<String>,
-    /// The URIs that its snapshots have been written under. They go when the actor does.
-    #[prost(string, repeated, tag = "4")]
-    pub directories: Vec<String>,
-    /// Its share of its worker.
-    #[prost(message, optional, tag = "5")]
-    pub resources: Option<ate::Resources>,
-    /// It exists to build its template's golden snapshot.
-    #[prost(bool, tag = "6")]
-    pub is_golden: bool,
-}
-
-impl ActorRecord {
-    pub fn state(&self) -> ActorState {
-        self.actor.status.as_ref().map_or(ActorState::Unspecified, ate::ActorStatus::state)
-    }
-
-    pub fn status_mut(&mut self) -> &mut ate::ActorStatus {
-        self.actor.status.get_or_insert_default()
-    }
-
-    /// The newest, which may be its template's golden snapshot.
-    pub fn snapshot(&self) -> Option<&ate::Snapshot> {
-        self.actor.status.as_ref()?.snapshots.last()
-    }
-
-    /// The newest that a suspend of this actor wrote, with its URI.
-    pub fn own_snapshot(&self) -> Option<(&ate::Snapshot, &str)> {
-        let snapshot = self.snapshot().filter(|snapshot| snapshot.owner() == SnapshotOwner::Actor)?;
-        Some((snapshot, uri(snapshot)?))
-    }
-
-    fn worker(&self) -> Option<&str> {
-        Some(&self.actor.status.as_ref()?.worker_assignment.as_ref()?.worker.as_ref()?.name)
-    }
-}
-
-impl Record for ActorRecord {
-    const TABLE: &'static str = "actors";
-    const NOUN: &'static str = "actor";
-    const COLUMNS: &'static [&'static str] = &["state", "template_uid", "snapshot_template_uid", "worker"];
-    metadata_at!(actor.metadata);
-
-    fn columns(&self) -> Vec<Option<&str>> {
-        let snapshot_template = self.snapshot().map(|snapshot| snapshot.actor_template_uid.as_str());
-        vec![Some(self.state().as_str_name()), Some(&self.template_uid), snapshot_template, self.worker()]
-    }
-
-    fn owned_uris(&self) -> Vec<&str> {
-        let snapshot = self.own_snapshot().map(|(_, uri)| uri);
-        self.directories.iter().chain(&self.pending_uri).map(String::as_str).chain(snapshot).collect()
-    }
-}
-
-fn uri(snapshot: &ate::Snapshot) -> Option<&str> {
-    Some(&snapshot.durable_snapshot.as_ref()?.object.as_ref()?.snapshot_uri)
 }

@@ -6,8 +6,12 @@ use super::*;
 async fn open() -> (TempDir, Store) {
     let dir = tempfile::tempdir().unwrap();
     let store = Store::open(&dir.path().join("db")).await.unwrap();
-    store.create(named::<ate::Atespace>("", "demo")).await.unwrap();
+    create(&store, named::<ate::Atespace>("", "demo")).await.unwrap();
     (dir, store)
+}
+
+async fn create<R: Record>(store: &Store, mut record: R) -> Result<R, Error> {
+    store.create(std::slice::from_mut(&mut record)).await.map(|()| record)
 }
 
 fn named<R: Record>(atespace: &str, name: &str) -> R {
@@ -17,38 +21,78 @@ fn named<R: Record>(atespace: &str, name: &str) -> R {
 }
 
 async fn template_and_actor(store: &Store) -> (TemplateRecord, ActorRecord) {
-    let template = store.create(named::<TemplateRecord>("demo", "app")).await.unwrap();
+    let template = create(store, named::<TemplateRecord>("demo", "app")).await.unwrap();
     let actor = ActorRecord { template_uid: template.metadata().uid.clone(), ..named("demo", "one") };
-    (template, store.create(actor).await.unwrap())
+    (template, create(store, actor).await.unwrap())
+}
+
+/// Replaces the actor's snapshot with a new one that needs `objects`.
+async fn suspend(
+    store: &Store,
+    actor: &ActorRecord,
+    uuid: &str,
+    objects: &[&str],
+) -> Result<ActorRecord, Error> {
+    let added = NewSnapshot {
+        record: SnapshotRecord { uuid: uuid.into(), ..Default::default() },
+        template_uid: Some(actor.template_uid.clone()),
+        runtimes: Vec::new(),
+        objects: objects.iter().map(|it| it.to_string()).collect(),
+    };
+    let snapshot = ate::Snapshot { uuid: uuid.into(), ..Default::default() };
+    store.update(actor, Some(&added), |it| it.status_mut().snapshots = vec![snapshot]).await
+}
+
+async fn garbage(store: &Store) -> Vec<String> {
+    let mut uris = store.garbage().await.unwrap();
+    uris.sort();
+    uris
 }
 
 #[tokio::test]
 async fn a_stale_writer_changes_nothing_and_makes_no_garbage() {
     let (_dir, store) = open().await;
     let (_, actor) = template_and_actor(&store).await;
-    let first = store.update(&actor, |it| it.pending_uri = Some("file:/a".into())).await.unwrap();
-    let second = store.update(&first, |it| it.directories.push("file:/d".into())).await.unwrap();
+    let first = suspend(&store, &actor, "1", &["a"]).await.unwrap();
+    let second = store.update(&first, None, |_| ()).await.unwrap();
 
-    assert!(matches!(store.update(&first, |it| it.pending_uri = None).await, Err(Error::Stale)));
+    assert!(matches!(suspend(&store, &first, "2", &["b"]).await, Err(Error::Stale)));
     assert!(matches!(store.delete(&first).await, Err(Error::Stale)));
-    assert_eq!(store.get(&actor.reference()).await.unwrap(), Some(second.clone()));
-    assert!(store.garbage().await.unwrap().is_empty());
+    assert_eq!(store.get(&actor.reference()).await.unwrap(), Some(second));
+    assert!(garbage(&store).await.is_empty() && store.snapshot("2").await.unwrap().is_none());
+}
 
-    let third = store.update(&second, |it| it.pending_uri = None).await.unwrap();
-    assert_eq!(store.garbage().await.unwrap(), ["file:/a"]);
-    store.forget_garbage("file:/a").await.unwrap();
-    store.delete(&third).await.unwrap();
-    assert_eq!(store.garbage().await.unwrap(), ["file:/d"]);
+#[tokio::test]
+async fn an_object_is_garbage_once_no_held_snapshot_needs_it() {
+    let (_dir, store) = open().await;
+    let (_, actor) = template_and_actor(&store).await;
+    let first = suspend(&store, &actor, "1", &["shared", "old"]).await.unwrap();
+    let clone_of_first = |name: &str| {
+        let mut clone = first.clone();
+        clone.metadata_mut().name = name.into();
+        create(&store, clone)
+    };
+    let clone = clone_of_first("clone").await.unwrap();
+    let second = suspend(&store, &first, "2", &["shared", "new"]).await.unwrap();
+    assert!(garbage(&store).await.is_empty());
+
+    store.delete(&clone).await.unwrap();
+    assert_eq!(garbage(&store).await, ["old"]);
+    assert!(matches!(clone_of_first("late").await, Err(Error::Dangling)));
+    store.forget_garbage("old").await.unwrap();
+    store.delete(&second).await.unwrap();
+    assert_eq!(garbage(&store).await, ["new", "shared"]);
 }
 
 #[tokio::test]
 async fn a_deleted_template_frees_its_name_and_outlives_its_actors() {
     let (_dir, store) = open().await;
     let (template, actor) = template_and_actor(&store).await;
-    assert!(matches!(store.create(named::<TemplateRecord>("demo", "app")).await, Err(Error::Exists)));
-    let deleted = store.update(&template, |it| it.metadata_mut().delete_time = Some(Default::default()));
+    assert!(matches!(create(&store, named::<TemplateRecord>("demo", "app")).await, Err(Error::Exists)));
+    let deleted =
+        store.update(&template, None, |it| it.metadata_mut().delete_time = Some(Default::default()));
     let deleted = deleted.await.unwrap();
-    store.create(named::<TemplateRecord>("demo", "app")).await.unwrap();
+    create(&store, named::<TemplateRecord>("demo", "app")).await.unwrap();
 
     assert!(store.unused_templates().await.unwrap().is_empty());
     assert!(matches!(store.delete(&deleted).await, Err(Error::Dangling)));
@@ -60,8 +104,9 @@ async fn a_deleted_template_frees_its_name_and_outlives_its_actors() {
 async fn pages_of_large_records_end_early() {
     let (_dir, store) = open().await;
     for name in ["a", "b", "c", "d"] {
-        let large = TemplateRecord { pending_uri: Some("x".repeat(1 << 20)), ..named("demo", name) };
-        store.create(large).await.unwrap();
+        let mut large: TemplateRecord = named("demo", name);
+        large.golden_status_mut().error_message = "x".repeat(1 << 20);
+        create(&store, large).await.unwrap();
     }
     let first = store.list::<TemplateRecord>(Scope::All, &ObjectRef::default(), 1000).await.unwrap();
     assert_eq!((first.records.len(), first.has_more), (2, true));
@@ -79,6 +124,6 @@ async fn damaged_records_and_newer_formats_are_refused() {
     let damage = "UPDATE atespaces SET body = CAST(replace(body, 'demo', 'dem0') AS BLOB); INSERT INTO format VALUES (2)";
     sqlx::raw_sql(damage).execute(&store.writer).await.unwrap();
     let name = ObjectRef { atespace: String::new(), name: "demo".into() };
-    assert!(matches!(store.get::<ate::Atespace>(&name).await, Err(Error::Damaged("atespaces"))));
+    assert!(matches!(store.get::<ate::Atespace>(&name).await, Err(Error::Damaged(_))));
     assert!(matches!(Store::open(&dir.path().join("db")).await, Err(Error::TooNew(2))));
 }

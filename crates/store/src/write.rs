@@ -7,28 +7,38 @@ use sqlx::sqlite::SqliteArguments;
 use sqlx::{AssertSqlSafe, Sqlite};
 
 use crate::database::seal;
-use crate::{Error, Record, Store};
+use crate::snapshots::move_holds;
+use crate::{Error, NewSnapshot, Record, Store};
 
 type Statement = Query<'static, Sqlite, SqliteArguments>;
 
 const COMMON_COLUMNS: [&str; 5] = ["uid", "version", "atespace", "name", "body"];
 
 impl Store {
-    /// Gives the record its uid, version and times.
-    pub async fn create<R: Record>(&self, mut record: R) -> Result<R, Error> {
-        let metadata = record.metadata_mut();
-        metadata.uid = uuid::Uuid::new_v4().to_string();
-        metadata.version = 1;
-        metadata.create_time = Some(SystemTime::now().into());
-        metadata.update_time = metadata.create_time;
-
+    /// Gives each record its uid, version and times. All are created, or none.
+    pub async fn create<R: Record>(&self, records: &mut [R]) -> Result<(), Error> {
         let (names, places): (Vec<_>, Vec<_>) = columns::<R>().unzip();
         let text = format!("INSERT INTO {} ({}) VALUES ({})", R::TABLE, names.join(", "), places.join(", "));
-        with_columns(text, &record).execute(&self.writer).await?;
-        Ok(record)
+        let mut transaction = self.writer.begin().await?;
+        for record in records {
+            let metadata = record.metadata_mut();
+            metadata.uid = uuid::Uuid::new_v4().to_string();
+            metadata.version = 1;
+            metadata.create_time = Some(SystemTime::now().into());
+            metadata.update_time = metadata.create_time;
+            with_columns(text.clone(), record).execute(&mut *transaction).await?;
+            move_holds(&mut transaction, &record.metadata().uid, &[], &held(record)).await?;
+        }
+        Ok(transaction.commit().await?)
     }
 
-    pub async fn update<R: Record>(&self, old: &R, change: impl FnOnce(&mut R)) -> Result<R, Error> {
+    /// `added` is a snapshot that the changed record is the first to hold.
+    pub async fn update<R: Record>(
+        &self,
+        old: &R,
+        added: Option<&NewSnapshot>,
+        change: impl FnOnce(&mut R),
+    ) -> Result<R, Error> {
         let mut new = old.clone();
         change(&mut new);
         let metadata = new.metadata_mut();
@@ -39,9 +49,7 @@ impl Store {
             columns::<R>().skip(1).map(|(name, place)| format!("{name} = {place}")).collect();
         let text =
             format!("UPDATE {} SET {} WHERE uid = $1 AND version = $2 - 1", R::TABLE, changes.join(", "));
-        let kept = new.owned_uris();
-        let dropped = old.owned_uris().into_iter().filter(|uri| !kept.contains(uri)).collect();
-        self.replace(with_columns(text, &new), dropped).await?;
+        self.replace(with_columns(text, &new), old, added, held(&new)).await?;
         Ok(new)
     }
 
@@ -49,29 +57,33 @@ impl Store {
         let text = format!("DELETE FROM {} WHERE uid = $1 AND version = $2", R::TABLE);
         let statement =
             sqlx::query(AssertSqlSafe(text)).bind(&old.metadata().uid).bind(old.metadata().version);
-        self.replace(statement, old.owned_uris()).await
+        self.replace(statement, old, None, Vec::new()).await
     }
 
-    /// Call it once the object is gone.
-    pub async fn forget_garbage(&self, uri: &str) -> Result<(), Error> {
-        sqlx::query("DELETE FROM garbage WHERE uri = $1").bind(uri).execute(&self.writer).await?;
-        Ok(())
-    }
-
-    async fn replace(&self, statement: Statement, garbage: Vec<&str>) -> Result<(), Error> {
+    async fn replace(
+        &self,
+        statement: Statement,
+        old: &impl Record,
+        added: Option<&NewSnapshot>,
+        now_held: Vec<&str>,
+    ) -> Result<(), Error> {
         let changed = |rows| if rows == 1 { Ok(()) } else { Err(Error::Stale) };
-        // A wake makes no garbage, and should not pay for two more round trips.
-        if garbage.is_empty() {
+        // A wake moves no hold, and should not pay for two more round trips.
+        if held(old) == now_held {
             return changed(statement.execute(&self.writer).await?.rows_affected());
         }
         let mut transaction = self.writer.begin().await?;
         changed(statement.execute(&mut *transaction).await?.rows_affected())?;
-        for uri in garbage {
-            let insert = sqlx::query("INSERT INTO garbage VALUES ($1) ON CONFLICT DO NOTHING");
-            insert.bind(uri).execute(&mut *transaction).await?;
+        if let Some(added) = added {
+            added.insert(&mut transaction).await?;
         }
+        move_holds(&mut transaction, &old.metadata().uid, &held(old), &now_held).await?;
         Ok(transaction.commit().await?)
     }
+}
+
+fn held(record: &impl Record) -> Vec<&str> {
+    record.held_snapshots().into_iter().map(|snapshot| snapshot.uuid.as_str()).collect()
 }
 
 /// Each column's name and placeholder.

@@ -48,8 +48,10 @@ impl DataDir {
         private_file(&file).map(|_| file)
     }
 
-    pub fn default_storage(&self) -> String {
-        format!("file://{}", percent_encode(self.path.join("storage").as_os_str().as_bytes(), UNSAFE_IN_URL))
+    pub fn default_storage(&self) -> io::Result<String> {
+        let dir = self.path.join("storage");
+        hibernal_sandbox::create_private_dir(&dir)?;
+        Ok(format!("file://{}", percent_encode(dir.as_os_str().as_bytes(), UNSAFE_IN_URL)))
     }
 
     /// Replaces a file at a stroke, and syncs it.

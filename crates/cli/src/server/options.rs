@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hibernal_api::admit::{Gates, storage_directory};
+use hibernal_api::admit::Gates;
+use hibernal_api::location::Location;
 use hibernal_api::quantity::parse_bytes;
 
 use crate::client::config::DEFAULT_DATA_DIR;
@@ -36,9 +37,21 @@ pub struct UpOptions {
     /// One more name or address for the server's certificate
     #[arg(long, value_name = "NAME")]
     pub tls_name: Vec<String>,
-    /// Where snapshots go, as a file: URL [default: DIR/storage]
+    /// Where snapshots go, as a file:, s3: or gs: URL [default: DIR/storage]
     #[arg(long, value_name = "URL", value_parser = location, alias = "snapshot-location")]
     pub storage: Option<String>,
+    /// One more URL under which a template's storageLocation may lie
+    #[arg(long, value_name = "URL", value_parser = location)]
+    pub allow_storage: Vec<String>,
+    /// The master key, without which no snapshot opens [default: DIR/snapshot.keys]
+    #[arg(long, value_name = "PATH")]
+    pub key_file: Option<PathBuf>,
+    /// Disk for local copies of snapshots [default: an eighth of the disk, up to 16Gi]
+    #[arg(long, value_name = "QUANTITY", value_parser = bytes)]
+    pub snapshot_cache: Option<u64>,
+    /// Disk for pulled images, past which unused ones go [default: an eighth of the disk]
+    #[arg(long, value_name = "QUANTITY", value_parser = bytes)]
+    pub image_cache: Option<u64>,
     /// A label for the worker; with none, it matches every selector
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     pub worker_label: Vec<(String, String)>,
@@ -48,9 +61,15 @@ pub struct UpOptions {
     /// The most actors that may run at once
     #[arg(long, value_name = "N", default_value_t = 1000)]
     pub max_actors: u16,
-    /// Memory for sandboxes that are made ahead; 0 turns them off [default: a tenth of the machine's]
-    #[arg(long, value_name = "QUANTITY", value_parser = parse_bytes)]
-    pub pool_memory: Option<i64>,
+    /// How many times the machine's memory the running actors' limits may add up to [default: no bound]
+    #[arg(long, value_name = "RATIO", value_parser = ratio)]
+    pub overcommit: Option<f64>,
+    /// Memory for spares, prepared sandboxes and resident copies [default: a quarter of the machine's]
+    #[arg(long, value_name = "QUANTITY", value_parser = bytes)]
+    pub pool_memory: Option<u64>,
+    /// With less memory available, idle sandboxes give theirs up [default: a twentieth of the machine's]
+    #[arg(long, value_name = "QUANTITY", value_parser = bytes)]
+    pub memory_reserve: Option<u64>,
     /// How long a suspend or a shutdown waits for open requests
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
     pub drain_timeout: Duration,
@@ -71,11 +90,19 @@ fn address(text: &str) -> Result<SocketAddr> {
 }
 
 fn location(url: &str) -> Result<String> {
-    storage_directory(url)?;
+    url.parse::<Location>()?;
     Ok(url.to_owned())
 }
 
 fn label(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').context("write it as KEY=VALUE")?;
     Ok((key.into(), value.into()))
+}
+
+fn bytes(text: &str) -> Result<u64> {
+    Ok(parse_bytes(text)?.try_into()?)
+}
+
+fn ratio(text: &str) -> Result<f64> {
+    text.parse().ok().filter(|ratio| *ratio > 0.0).context("give a number above 0, such as 1 or 2.5")
 }

@@ -74,7 +74,9 @@ async fn serve(
     let credentials = Credentials::load(dir, names)?;
 
     let config = hibernal_control::Config {
-        storage: options.storage.unwrap_or_else(|| dir.default_storage()),
+        storage: options.storage.map_or_else(|| dir.default_storage(), Ok)?,
+        allowed_storage: options.allow_storage,
+        key_file: options.key_file.unwrap_or_else(|| dir.path.join("snapshot.keys")),
         gates: options.preview.unwrap_or_default(),
         worker_labels: options.worker_label.into_iter().collect(),
     };
@@ -93,7 +95,7 @@ async fn serve(
         park_max: options.parked_request_max,
         ..hibernal_ingress::Config::new(credentials.token.clone())
     };
-    let gateway = Gateway::start(listeners, config, node.clone(), control.clone())?;
+    let gateway = Gateway::start(listeners, config, node.clone(), hibernal_control::waker(control.clone()))?;
 
     sockets.api.set_nonblocking(true)?;
     let routes = hibernal_control::routes(control.clone(), credentials.token).await;
@@ -141,7 +143,11 @@ fn node_config(options: &UpOptions, dir: &DataDir, runsc: PathBuf) -> hibernal_n
             insecure_registries: options.insecure_registry.clone(),
         },
         max_actors: options.max_actors.into(),
-        pool_memory: options.pool_memory.map(i64::unsigned_abs),
+        pool_memory: options.pool_memory,
+        overcommit: options.overcommit,
+        memory_reserve: options.memory_reserve,
+        snapshot_cache: options.snapshot_cache,
+        image_cache: options.image_cache,
         drain_timeout: options.drain_timeout,
     }
 }

@@ -1,67 +1,108 @@
-//! `hibernal.v1.Hibernal`: logs and images.
+//! `hibernal.v1.Hibernal`.
 
-use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
 use hibernal_api::admit::admit;
-use hibernal_api::hibernal::hibernal_server::Hibernal;
-use hibernal_api::hibernal::{
-    ImportImageRequest, ImportImageResponse, LogBatch, PullImageRequest, PullImageResponse, StreamLogsRequest,
-};
+use hibernal_api::ate::Actor;
+use hibernal_api::hibernal::*;
 use hibernal_store::ActorRecord;
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Api;
-use crate::errors::Result;
-use crate::lifecycle;
+use super::given;
+use crate::errors::{OnRecord, Result};
+use crate::{Control, lifecycle};
 
-#[async_trait]
-impl Hibernal for Api {
-    async fn stream_logs(
-        &self,
-        request: Request<StreamLogsRequest>,
-    ) -> Result<Response<BoxStream<LogBatch>>> {
-        let logs = self.answer(request, |control, request| async move {
-            let actor: ActorRecord = control.addressed(&request.actor.clone().unwrap_or_default()).await?;
-            let containers = control.template(&actor.template_uid).await?.template.containers;
-            let names: Vec<_> = containers.into_iter().map(|container| container.name).collect();
-            if !request.container.is_empty() && !names.contains(&request.container) {
-                let (given, names) = (request.container, names.join(", "));
-                return Err(Status::invalid_argument(format!(
-                    "container: there is no {given:?}; it has {names}"
-                )));
-            }
-            Ok(control.node.logs(&lifecycle::id(&actor)?, request))
-        });
-        logs.await
+serve! {
+    hibernal_server::Hibernal, |control, request|
+
+    checkpoint_actor(CheckpointActorRequest) -> Actor {
+        let mode = request.mode();
+        Ok(control.show_actor(control.checkpoint(&given(request.actor), mode).await?))
     }
+    roll_back_actor(RollBackActorRequest) -> Actor {
+        Ok(control.show_actor(control.roll_back(&given(request.actor), request.generation).await?))
+    }
+    fork_actor(ForkActorRequest) -> ForkActorResponse {
+        let clones = control.fork(&given(request.actor), request.names).await?;
+        Ok(ForkActorResponse { actors: clones.into_iter().map(|clone| control.show_actor(clone)).collect() })
+    }
+    demote_actor(DemoteActorRequest) -> Actor {
+        let tier = request.tier();
+        Ok(control.show_actor(control.demote(&given(request.actor), tier).await?))
+    }
+    hold_actor(HoldActorRequest) -> Actor {
+        let duration = given(request.duration).try_into().unwrap_or_default();
+        Ok(control.show_actor(control.hold(&given(request.actor), &request.name, duration).await?))
+    }
+    preview_template_change(PreviewTemplateChangeRequest) -> PreviewTemplateChangeResponse {
+        let kept = control.preview_template_change(&given(request.actor), &given(request.actor_template)).await?;
+        Ok(PreviewTemplateChangeResponse { fidelity: kept.fidelity.into(), reason: kept.reason.into() })
+    }
+
+    rotate_snapshot_key(RotateSnapshotKeyRequest) -> RotateSnapshotKeyResponse {
+        let rewrapped = control.rotate_key().await? as i64;
+        Ok(RotateSnapshotKeyResponse { rewrapped, key_file: control.keys.file.display().to_string() })
+    }
+    list_runtimes(ListRuntimesRequest) -> ListRuntimesResponse {
+        let mut runtimes = control.node.runtimes();
+        for runtime in &mut runtimes {
+            runtime.snapshots = control.store.count_snapshots_needing(&runtime.name).await.or_internal()?;
+        }
+        Ok(ListRuntimesResponse { runtimes })
+    }
+    retire_runtime(RetireRuntimeRequest) -> Runtime {
+        control.node.retire_runtime(&request.name).await?;
+        let snapshots = control.store.count_snapshots_needing(&request.name).await.or_internal()?;
+        Ok(Runtime { name: request.name, current: false, snapshots })
+    }
+
+    stream_logs(StreamLogsRequest) -> BoxStream<LogBatch> {
+        logs(&control, request).await
+    };
 
     async fn import_image(
         &self,
         request: Request<Streaming<ImportImageRequest>>,
     ) -> Result<Response<ImportImageResponse>> {
-        let mut pieces = request.into_inner();
-        let ImportImageRequest { chunk, name } = pieces.message().await?.unwrap_or_default();
-        let archive = stream::iter([Ok(chunk)]).chain(pieces.map_ok(|piece| piece.chunk));
-        let images =
-            self.0.node.import_image(Some(name).filter(|it| !it.is_empty()), Box::pin(archive)).await?;
-        Ok(Response::new(ImportImageResponse { images }))
+        import(&self.0, request.into_inner()).await.map(Response::new)
     }
 
     async fn pull_image(
         &self,
         request: Request<PullImageRequest>,
     ) -> Result<Response<BoxStream<PullImageResponse>>> {
-        let (reference, node) = (admit(request, &self.0.config.gates)?.reference, self.0.node.clone());
-        // A slow reader skips progress, and always gets the last message.
-        let (latest, replies) = watch::channel(Ok(PullImageResponse::default()));
-        tokio::spawn(async move {
-            let report = |it| drop(latest.send(Ok(PullImageResponse { progress: Some(it), image: None })));
-            let pulled = node.pull_image(&reference, &report).await;
-            let _ = latest.send(pulled.map(|image| PullImageResponse { progress: None, image: Some(image) }));
-        });
-        Ok(Response::new(Box::pin(WatchStream::from_changes(replies))))
+        Ok(Response::new(pull(&self.0, admit(request, &self.0.config.gates)?.reference)))
     }
+}
+
+async fn logs(control: &Control, request: StreamLogsRequest) -> Result<BoxStream<LogBatch>> {
+    let actor: ActorRecord = control.addressed(&given(request.actor.clone())).await?;
+    let containers = control.template(&actor.template_uid).await?.template.containers;
+    let names: Vec<_> = containers.into_iter().map(|container| container.name).collect();
+    if !request.container.is_empty() && !names.contains(&request.container) {
+        let (given, names) = (request.container, names.join(", "));
+        return Err(Status::invalid_argument(format!("container: there is no {given:?}; it has {names}")));
+    }
+    Ok(control.node.logs(&lifecycle::id(&actor)?, request))
+}
+
+async fn import(control: &Control, mut pieces: Streaming<ImportImageRequest>) -> Result<ImportImageResponse> {
+    let ImportImageRequest { chunk, name } = pieces.message().await?.unwrap_or_default();
+    let archive = stream::iter([Ok(chunk)]).chain(pieces.map_ok(|piece| piece.chunk));
+    let images = control.node.import_image(Some(name).filter(|it| !it.is_empty()), Box::pin(archive)).await?;
+    Ok(ImportImageResponse { images })
+}
+
+fn pull(control: &Control, reference: String) -> BoxStream<PullImageResponse> {
+    // A slow reader skips progress, and always gets the last message.
+    let (latest, replies) = watch::channel(Ok(PullImageResponse::default()));
+    let node = control.node.clone();
+    tokio::spawn(async move {
+        let report = |it| drop(latest.send(Ok(PullImageResponse { progress: Some(it), image: None })));
+        let pulled = node.pull_image(&reference, &report).await;
+        let _ = latest.send(pulled.map(|image| PullImageResponse { progress: None, image: Some(image) }));
+    });
+    Box::pin(WatchStream::from_changes(replies))
 }

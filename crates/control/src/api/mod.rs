@@ -1,5 +1,19 @@
 //! The gRPC services, and the ingress's way to wake an actor.
 
+/// Implements a service: each listed call is admitted and then answered by its body, and after `;` come
+/// the methods that stream.
+macro_rules! serve {
+    ($service:path, |$control:ident, $request:ident| $($rpc:ident($input:ty) -> $reply:ty $body:block)* $(; $($more:tt)*)?) => {
+        #[async_trait::async_trait]
+        impl $service for super::Api {
+            $(async fn $rpc(&self, request: tonic::Request<$input>) -> Result<tonic::Response<$reply>> {
+                self.answer(request, |$control, #[allow(unused_variables)] $request| async move $body).await
+            })*
+            $($($more)*)?
+        }
+    };
+}
+
 mod hibernal;
 mod substrate;
 
@@ -42,6 +56,10 @@ pub async fn routes(control: Arc<Control>, token: Token) -> Routes {
         .add_service(bearer.guard(HibernalServer::new(api)))
         .add_service(bearer.guard(reflection().build_v1().expect(CHECKED)))
         .add_service(bearer.guard(reflection().build_v1alpha().expect(CHECKED)))
+}
+
+pub fn waker(control: Arc<Control>) -> Arc<dyn Waker> {
+    Arc::new(Api(control))
 }
 
 #[derive(Clone)]
@@ -90,13 +108,18 @@ impl Api {
 }
 
 #[async_trait]
-impl Waker for Control {
+impl Waker for Api {
     /// The ingress never drops a wake, so this need not be detached.
     async fn wake(&self, actor: &ActorKey) -> Result<()> {
-        let _counted = self.operations.token();
-        if self.stopping.is_cancelled() {
+        let _counted = self.0.operations.token();
+        if self.0.stopping.is_cancelled() {
             return Err(crate::errors::stopping());
         }
-        self.resume(&actor.to_ref(), Taker::Waiter).await.map(drop)
+        self.0.lock_awake(&actor.to_ref(), Taker::Waiter).await.map(drop)
     }
+}
+
+/// Admission has checked that the required fields are there.
+fn given<T: Default>(field: Option<T>) -> T {
+    field.unwrap_or_default()
 }

@@ -1,30 +1,17 @@
 //! `substrate.ateapi.v1.Control`. An RPC that is not listed answers UNIMPLEMENTED.
 
-use async_trait::async_trait;
 use futures::future::try_join_all;
 use hibernal_api::ate::*;
-use hibernal_store::{ActorRecord, Scope};
-use tonic::{Request, Response};
+use hibernal_store::Scope;
 
-use super::Api;
+use super::given;
 use crate::errors::Result;
 use crate::locks::Taker;
 use crate::paging::within;
 use crate::workers::show_assignment;
 
-macro_rules! serve {
-    (|$control:ident, $request:ident| $($rpc:ident($input:ty) -> $reply:ty $body:block)*) => {
-        #[async_trait]
-        impl control_server::Control for Api {$(
-            async fn $rpc(&self, request: Request<$input>) -> Result<Response<$reply>> {
-                self.answer(request, |$control, $request| async move $body).await
-            }
-        )*}
-    };
-}
-
 serve! {
-    |control, request|
+    control_server::Control, |control, request|
 
     create_atespace(CreateAtespaceRequest) -> Atespace {
         control.create(given(request.atespace)).await
@@ -56,33 +43,50 @@ serve! {
     }
 
     create_actor(CreateActorRequest) -> Actor {
-        control.create_actor(given(request.actor)).await
+        Ok(control.show_actor(control.create_actor(given(request.actor)).await?))
     }
     get_actor(GetActorRequest) -> Actor {
-        Ok(control.addressed::<ActorRecord>(&given(request.actor)).await?.actor)
+        Ok(control.show_actor(control.addressed(&given(request.actor)).await?))
     }
     list_actors(ListActorsRequest) -> ListActorsResponse {
         let (records, next_page_token) = control.page(within(&request.atespace), request.options).await?;
-        let actors = records.into_iter().map(|record: ActorRecord| record.actor).collect();
+        let actors = records.into_iter().map(|record| control.show_actor(record)).collect();
         Ok(ListActorsResponse { actors, next_page_token })
     }
     update_actor(UpdateActorRequest) -> Actor {
-        control.update_actor(given(request.actor)).await
+        Ok(control.show_actor(control.update_actor(given(request.actor)).await?))
     }
     delete_actor(DeleteActorRequest) -> Actor {
         Ok(control.delete_actor(&given(request.actor), given(request.options)).await?.actor)
     }
     resume_actor(ResumeActorRequest) -> ResumeActorResponse {
-        let (record, resumed) = control.resume(&given(request.actor), Taker::Call).await?;
-        Ok(ResumeActorResponse { actor: Some(record.actor), resumed })
+        let (_lock, record, resumed) = control.lock_awake(&given(request.actor), Taker::Call).await?;
+        Ok(ResumeActorResponse { actor: Some(control.show_actor(record)), resumed })
     }
     suspend_actor(SuspendActorRequest) -> SuspendActorResponse {
-        // Both modes are met: a snapshot is written straight to its storage.
-        let record = control.suspend(&given(request.actor), Taker::Call).await?;
-        Ok(SuspendActorResponse { actor: Some(record.actor) })
+        let record = control.suspend(&given(request.actor), Taker::Call, given(request.options).mode()).await?;
+        Ok(SuspendActorResponse { actor: Some(control.show_actor(record)) })
     }
     revert_actor(RevertActorRequest) -> RevertActorResponse {
-        Ok(RevertActorResponse { actor: Some(control.revert(&given(request.actor)).await?.actor) })
+        let record = control.revert(&given(request.actor)).await?;
+        Ok(RevertActorResponse { actor: Some(control.show_actor(record)) })
+    }
+
+    create_tag(CreateTagRequest) -> Tag {
+        control.create_tag(given(request.tag)).await
+    }
+    get_tag(GetTagRequest) -> Tag {
+        control.addressed(&given(request.tag)).await
+    }
+    list_tags(ListTagsRequest) -> ListTagsResponse {
+        let (tags, next_page_token) = control.page(within(&request.atespace), request.options).await?;
+        Ok(ListTagsResponse { tags, next_page_token })
+    }
+    update_tag(UpdateTagRequest) -> Tag {
+        control.update_tag(given(request.tag)).await
+    }
+    delete_tag(DeleteTagRequest) -> Tag {
+        control.delete_tag(given(request.tag), given(request.options)).await
     }
 
     create_worker(CreateWorkerRequest) -> Worker {
@@ -121,9 +125,4 @@ serve! {
         let actor_assignments = actors.into_iter().map(show_assignment).collect();
         Ok(ListWorkerActorAssignmentsResponse { actor_assignments, next_page_token })
     }
-}
-
-/// Admission has checked that the required fields are there.
-fn given<T: Default>(field: Option<T>) -> T {
-    field.unwrap_or_default()
 }

@@ -1,33 +1,62 @@
-//! Revert and delete: the two ways to give up a sandbox without saving it.
+//! Revert, roll back and delete: the ways to give up a sandbox without saving it.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use hibernal_api::ate::{ActorState, DeleteOptions, ObjectRef};
+use hibernal_api::ate::{ActorState, DeleteOptions, ObjectRef, SnapshotOwner};
 use hibernal_api::node::Stop;
 use hibernal_store::{ActorRecord, Record};
 
+use tonic::Status;
+
 use super::{id, leave_worker};
-use crate::Control;
 use crate::errors::{Result, check_guards, wrong_state};
 use crate::locks::Taker;
+use crate::{Control, actors, history};
 
 impl Control {
-    pub(crate) async fn revert(&self, name: &ObjectRef) -> Result<ActorRecord> {
+    pub(crate) async fn revert(self: &Arc<Self>, name: &ObjectRef) -> Result<ActorRecord> {
         let (_lock, actor) = self.lock_settled(name, Taker::Call).await?;
         match actor.state() {
-            // Every snapshot is durable, so there is no newer, local one to drop.
-            ActorState::Suspended if actor.own_snapshot().is_some() => Ok(actor),
+            // A PENDING snapshot is on its way to storage already, and is not dropped.
+            ActorState::Suspended
+                if actor.snapshot().is_some_and(|it| it.owner() == SnapshotOwner::Actor) =>
+            {
+                Ok(actor)
+            }
             ActorState::Suspended => Err(wrong_state(&actor, "it has no snapshot of its own to go back to")),
             _ => {
-                let reverting = self.update(&actor, |it| it.status_mut().set_state(ActorState::Reverting));
+                let reverting = self.revise(&actor, |it| it.status_mut().set_state(ActorState::Reverting));
                 self.finish_revert(&reverting.await?).await
             }
         }
     }
 
-    pub(super) async fn finish_revert(&self, actor: &ActorRecord) -> Result<ActorRecord> {
+    pub(crate) async fn roll_back(
+        self: &Arc<Self>,
+        name: &ObjectRef,
+        generation: i32,
+    ) -> Result<ActorRecord> {
+        let (_lock, actor) = self.lock_settled(name, Taker::Call).await?;
+        let Some(chosen) = actor.snapshots().iter().find(|snapshot| snapshot.generation == generation) else {
+            let kept: Vec<_> = actor.snapshots().iter().map(|snapshot| snapshot.generation).collect();
+            return Err(Status::not_found(format!(
+                "generation {generation} is not kept; the actor has {kept:?}"
+            )));
+        };
+        let (old, new) =
+            (self.template(&actor.template_uid).await?, self.template(&chosen.actor_template_uid).await?);
+        let reverting = self.revise(&actor, |actor| {
+            actor.status_mut().set_state(ActorState::Reverting);
+            actors::move_to(actor, &old, &new);
+            history::add(actor, chosen.clone());
+        });
+        self.finish_revert(&reverting.await?).await
+    }
+
+    pub(crate) async fn finish_revert(&self, actor: &ActorRecord) -> Result<ActorRecord> {
         self.node.stop(&id(actor)?, Stop::Discard).await;
-        let reverted = self.update(actor, |actor| {
+        let reverted = self.revise(actor, |actor| {
             leave_worker(actor, ActorState::Suspended);
             actor.status_mut().crash = None;
         });
@@ -39,13 +68,13 @@ impl Control {
         check_guards(&actor, &guards.uid, guards.version)?;
         let deleted = self.remove_actor(&actor).await?;
         drop(lock);
-        self.collect().await;
+        self.collect_briefly().await;
         Ok(deleted)
     }
 
     /// From any state. Returns its last stored form.
     pub(crate) async fn remove_actor(&self, actor: &ActorRecord) -> Result<ActorRecord> {
-        let deleting = self.update(actor, |actor| {
+        let deleting = self.revise(actor, |actor| {
             actor.status_mut().set_state(ActorState::Deleting);
             actor.metadata_mut().delete_time.get_or_insert_with(|| SystemTime::now().into());
         });

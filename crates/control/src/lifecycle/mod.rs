@@ -2,17 +2,22 @@
 
 mod discard;
 mod resume;
+mod save;
 mod settle;
 mod suspend;
+mod tiers;
 
-use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef, Snapshot};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{ActorId, Stop};
 use hibernal_store::{ActorRecord, Record};
 use tonic::Status;
 
 pub use self::resume::with_last_lines;
-pub use self::suspend::stored_snapshot;
+
 use crate::Control;
 use crate::errors::Result;
 use crate::locks::{Lock, Taker};
@@ -24,7 +29,11 @@ impl Control {
     }
 
     /// The actor is RUNNING, SUSPENDED or CRASHED.
-    pub(crate) async fn lock_settled(&self, name: &ObjectRef, taker: Taker) -> Result<(Lock, ActorRecord)> {
+    pub(crate) async fn lock_settled(
+        self: &Arc<Self>,
+        name: &ObjectRef,
+        taker: Taker,
+    ) -> Result<(Lock, ActorRecord)> {
         let (lock, actor) = self.lock(name, taker).await?;
         if actor.state() == ActorState::Deleting {
             return Err(crate::errors::wrong_state(&actor, "delete it again to finish that"));
@@ -32,11 +41,32 @@ impl Control {
         Ok((lock, self.settle(actor).await?))
     }
 
+    pub(crate) async fn revise(
+        &self,
+        old: &ActorRecord,
+        change: impl FnOnce(&mut ActorRecord),
+    ) -> Result<ActorRecord> {
+        let revised = self.update(old, |actor| {
+            actor.current_since = None;
+            change(actor);
+        });
+        revised.await.inspect(|new| self.after_write(old, new))
+    }
+
+    fn after_write(&self, old: &ActorRecord, new: &ActorRecord) {
+        self.policies.track(new);
+        let is_dropped = |it: &Snapshot| new.snapshots().iter().all(|kept| kept.uuid != it.uuid);
+        if old.template_uid != new.template_uid || old.snapshots().iter().any(is_dropped) {
+            self.collector.hurry();
+        }
+    }
+
     async fn record_crash(&self, actor: &ActorRecord, crash: ActorCrash) -> Result<ActorRecord> {
         let id = id(actor)?;
         tracing::warn!("actor {} crashed: {}", id.key, crash.message.escape_debug());
-        let crashed = self.update(actor, |actor| {
+        let crashed = self.revise(actor, |actor| {
             leave_worker(actor, ActorState::Crashed);
+            actor.count_crash(SystemTime::now());
             actor.status_mut().crash = Some(crash);
         });
         let crashed = crashed.await?;
@@ -55,7 +85,7 @@ pub fn id(actor: &ActorRecord) -> Result<ActorId> {
 
 fn leave_worker(actor: &mut ActorRecord, state: ActorState) {
     let node = actor.snapshot().map(|snapshot| snapshot.locality.clone());
-    (actor.pending_uri, actor.resources) = (None, None);
+    actor.resources = None;
     let status = actor.status_mut();
     status.set_state(state);
     status.worker_assignment = None;

@@ -1,5 +1,7 @@
 //! SUSPENDED, RESUMING, RUNNING.
 
+use std::sync::Arc;
+
 use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef, Worker};
 use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
 use hibernal_store::{ActorRecord, TemplateRecord, TemplateState};
@@ -8,26 +10,30 @@ use tonic::Status;
 
 use super::{id, leave_worker};
 use crate::errors::{self, Result, wrong_state};
-use crate::locks::Taker;
-use crate::{Control, actors, templates, workers};
+use crate::locks::{Lock, Taker};
+use crate::{Control, actors, workers};
 
 impl Control {
-    /// Also says whether the actor had to be resumed.
-    pub(crate) async fn resume(&self, name: &ObjectRef, taker: Taker) -> Result<(ActorRecord, bool)> {
+    /// The actor is running, and not frozen. Also says whether it had to be resumed.
+    pub(crate) async fn lock_awake(
+        self: &Arc<Self>,
+        name: &ObjectRef,
+        taker: Taker,
+    ) -> Result<(Lock, ActorRecord, bool)> {
         loop {
             let build_ended = self.build_ended.notified();
             let (lock, actor) = self.lock_settled(name, taker).await?;
             match actor.state() {
-                ActorState::Running => return Ok((actor, false)),
+                ActorState::Running => return self.node.thaw(&id(&actor)?).map(|()| (lock, actor, false)),
                 ActorState::Suspended => {}
+                _ if actor.will_recover() => {
+                    return Err(Status::unavailable("it has crashed, and will be recovered"));
+                }
                 _ => return Err(wrong_state(&actor, "try again")),
             }
             let template = self.template(&actor.template_uid).await?;
-            let origin = match actor.own_snapshot() {
-                Some((it, uri)) if it.actor_template_uid == actor.template_uid => {
-                    Origin::Snapshot(uri.into())
-                }
-                Some((_, uri)) => Origin::VolumesOf(uri.into()),
+            let origin = match actor.snapshot().filter(|snapshot| !template.is_golden(snapshot)) {
+                Some(own) => Origin::Snapshot(self.unlock(own).await?, self.ceiling(own, &template).await?),
                 None if template.state() == TemplateState::Building => {
                     // Without the lock, so that the actor can be deleted meanwhile.
                     drop(lock);
@@ -36,7 +42,7 @@ impl Control {
                 }
                 None => Origin::Template,
             };
-            return Ok((self.wake(&actor, &template, origin, self.stopping.clone()).await?, true));
+            return Ok((lock, self.wake(&actor, &template, origin, self.stopping.clone()).await?, true));
         }
     }
 
@@ -47,8 +53,8 @@ impl Control {
         origin: Origin,
         cancel: CancellationToken,
     ) -> Result<ActorRecord> {
-        let worker = self.place(actor, template).await?;
-        let resuming = self.update(actor, |actor| {
+        let (worker, for_node) = tokio::try_join!(self.place(actor, template), self.for_node(template))?;
+        let resuming = self.revise(actor, |actor| {
             actors::seed(actor, template);
             let status = actor.status_mut();
             status.set_state(ActorState::Resuming);
@@ -57,15 +63,14 @@ impl Control {
         });
         let actor = resuming.await?;
         let why_cold = (origin == Origin::Template).then(|| why_no_golden(template)).flatten();
-        let request =
-            WakeRequest { actor: id(&actor)?, template: templates::for_node(template), origin, cancel };
+        let request = WakeRequest { actor: id(&actor)?, template: for_node, origin, cancel };
         match self.node.wake(request).await {
             Ok(mut instance) => {
                 instance.wake.reason = why_cold.unwrap_or(instance.wake.reason);
                 self.record_running(&actor, instance, &worker).await
             }
             Err(WakeError::Refused(refusal)) => {
-                self.update(&actor, |actor| leave_worker(actor, ActorState::Suspended)).await?;
+                self.revise(&actor, |actor| leave_worker(actor, ActorState::Suspended)).await?;
                 Err(refusal)
             }
             Err(WakeError::Crashed(crash)) => {
@@ -82,7 +87,7 @@ impl Control {
         instance: Instance,
         worker: &Worker,
     ) -> Result<ActorRecord> {
-        let running = self.update(actor, |actor| {
+        let running = self.revise(actor, |actor| {
             actor.resources = Some(instance.resources);
             let status = actor.status_mut();
             status.set_state(ActorState::Running);

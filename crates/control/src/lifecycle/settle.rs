@@ -1,9 +1,10 @@
 //! Making an actor's record and its node agree, by completing or unwinding what was cut short.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use hibernal_api::ate::ActorState::{Crashed, Deleting, Resuming, Reverting, Running, Suspended, Suspending};
-use hibernal_api::ate::{ActorCrash, ActorState, CrashReason};
+use hibernal_api::ate::{ActorCrash, ActorState, CrashReason, DurabilityMode};
 use hibernal_api::node::{Instance, Stop};
 use hibernal_store::ActorRecord;
 
@@ -12,7 +13,7 @@ use crate::Control;
 use crate::errors::Result;
 
 impl Control {
-    pub(crate) async fn settle(&self, actor: ActorRecord) -> Result<ActorRecord> {
+    pub(crate) async fn settle(self: &Arc<Self>, actor: ActorRecord) -> Result<ActorRecord> {
         let id = id(&actor)?;
         match (actor.state(), self.node.instance(&id)) {
             // Its build would hold the lock if it were alive.
@@ -26,13 +27,16 @@ impl Control {
             (_, Some(Instance { crash: Some(crash), .. })) => self.record_crash(&actor, crash).await,
             (Running | Suspending, None) => self.record_crash(&actor, lost()).await,
             // It took no request, so nothing is lost.
-            (Resuming, None) => self.update(&actor, |actor| leave_worker(actor, Suspended)).await,
+            (Resuming, None) => self.revise(&actor, |actor| leave_worker(actor, Suspended)).await,
             (Resuming, Some(instance)) => {
                 self.node.carry_on(&id).await?;
                 self.record_running(&actor, instance, &self.own_worker().await?).await
             }
-            (Running, Some(_)) => self.node.carry_on(&id).await.map(|()| actor),
-            (Suspending, Some(_)) => self.save_and_stop(&actor).await,
+            (Running, Some(_)) => {
+                self.policies.track(&actor);
+                self.node.carry_on(&id).await.map(|()| actor)
+            }
+            (Suspending, Some(_)) => self.save_and_stop(&actor, DurabilityMode::Asynchronous).await,
         }
     }
 }

@@ -4,15 +4,14 @@ mod entry;
 mod file;
 mod recorder;
 
-
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fs, io};
 
 use futures::{TryStreamExt, stream};
 use hibernal_api::hibernal::{LogBatch, LogSource, StreamLogsRequest};
-use hibernal_sandbox::Sandbox;
 use hibernal_api::weak_map::WeakMap;
+use hibernal_sandbox::Sandbox;
 use tonic::codegen::BoxStream;
 
 use self::file::{Log, Reader};

@@ -51,9 +51,9 @@ pub struct Pool {
     pub keeping: Keeping,
     machine: Arc<Machine>,
     budget: u64,
-/// The machine is short of memory.
-squeezed: AtomicBool,
- shelves: Mutex<HashMap<Label, Shelf>>,
+    /// The machine is short of memory.
+    squeezed: AtomicBool,
+    shelves: Mutex<HashMap<Label, Shelf>>,
     changed: Notify,
     closing: CancellationToken,
     refilling: TaskTracker,
@@ -61,11 +61,11 @@ squeezed: AtomicBool,
 
 impl Pool {
     pub fn start(machine: Arc<Machine>, budget: u64) -> Arc<Self> {
-        
         let pool = Arc::new(Self {
             keeping: Keeping::new(machine.clone(), budget / 2),
             machine,
-            budget: budget / 2, squeezed: AtomicBool::new(false),
+            budget: budget / 2,
+            squeezed: AtomicBool::new(false),
             shelves: Mutex::default(),
             changed: Notify::new(),
             closing: CancellationToken::new(),
@@ -85,7 +85,10 @@ impl Pool {
         self.add_shelf(Label::prepared(launch), launch);
     }
 
-    pub async fn take_spare(&self, template_uid: &str) -> Option<(Arc<Launch>, Arc<Sandbox>, Option<Stamps>)> {
+    pub async fn take_spare(
+        &self,
+        template_uid: &str,
+    ) -> Option<(Arc<Launch>, Arc<Sandbox>, Option<Stamps>)> {
         self.take(&Label::Spares(template_uid.to_owned())).await
     }
 
@@ -121,7 +124,8 @@ impl Pool {
 
     /// Says whether there was any.
     pub async fn drop_stock(&self) -> bool {
-        let stock: Vec<_> = self.shelves.lock().values_mut().flat_map(|shelf| shelf.sandboxes.split_off(0)).collect();
+        let stock: Vec<_> =
+            self.shelves.lock().values_mut().flat_map(|shelf| shelf.sandboxes.split_off(0)).collect();
         !destroy(stock).await.is_empty()
     }
 
@@ -134,8 +138,8 @@ impl Pool {
     }
 
     fn budget(&self) -> u64 {
- if self.is_squeezed() { 0 } else { self.budget }
-}
+        if self.is_squeezed() { 0 } else { self.budget }
+    }
 
     fn add_shelf(&self, label: Label, launch: &Arc<Launch>) {
         let demand = Demand::new(Instant::now());
@@ -165,8 +169,8 @@ impl Pool {
         {
             shelf.setback = None;
             return shelf.sandboxes.push(stock);
-}
-stock.0.destroy().await;
+        }
+        stock.0.destroy().await;
     }
 
     async fn empty(&self, unwanted: impl Fn(&Shelf) -> bool) {
@@ -187,7 +191,8 @@ impl Label {
 
     /// The memory that each of its sandboxes holds.
     fn cost(&self, launch: &Launch) -> u64 {
-        match (self, launch.memory_bytes()) { (Self::Spares(_), Some(bytes)) => SPARE_BYTES + bytes,
+        match (self, launch.memory_bytes()) {
+            (Self::Spares(_), Some(bytes)) => SPARE_BYTES + bytes,
             _ => PREPARED_BYTES * launch.spec.containers.len() as u64,
         }
     }

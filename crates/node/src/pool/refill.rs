@@ -111,7 +111,7 @@ impl Pool {
         cancel: &CancellationToken,
     ) -> Result<Stock> {
         let (memory, files) = tokio::try_join!(launch.memory(), launch.files())?;
- let (sandbox, stamps) = launch.prepare(&files, &self.machine, background).await?;
+        let (sandbox, stamps) = launch.prepare(&files, &self.machine, background).await?;
         let restore = async {
             Identity::golden(&launch.template).publish(&launch.template.definition, &sandbox)?;
             // All of memory now, or it would load after the thaw, while a request waits.

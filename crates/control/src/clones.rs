@@ -1,0 +1,129 @@
+//! Tags and forks. Neither copies anything: each holds its source's snapshot, once that is in storage.
+
+use std::sync::Arc;
+
+use hibernal_api::ate::{
+    Actor, ActorState, DeleteOptions, ObjectRef, ResourceMetadata, Snapshot, Tag, TagScope, TagStatus,
+};
+use hibernal_store::{ActorRecord, Error, Record, TemplateRecord};
+use tonic::{Code, Status};
+
+use crate::errors::{OnRecord, Result, check_guards, immutable, title, wrong_state};
+use crate::locks::Taker;
+use crate::{Control, actors, history, templates};
+
+impl Control {
+    pub(crate) async fn create_tag(self: &Arc<Self>, tag: Tag) -> Result<Tag> {
+        self.check_free::<Tag>(&tag.reference()).await?;
+        let source = self.lock_settled(&tag.source_actor.clone().unwrap_or_default(), Taker::Call).await;
+        let (_lock, actor) = source.map_err(|error| match error.code() {
+            Code::NotFound => Status::failed_precondition(error.message()),
+            _ => error,
+        })?;
+        if actor.state() != ActorState::Suspended {
+            return Err(wrong_state(&actor, "suspend it first, or fork it"));
+        }
+        let actor = self.upload_newest(actor).await?;
+        let snapshot = actor.snapshot().ok_or_else(|| wrong_state(&actor, "it has no snapshot to tag"))?;
+        self.create(Tag { status: Some(status(snapshot)), ..tag }).await
+    }
+
+    pub(crate) async fn create_golden_tag(
+        &self,
+        template: &TemplateRecord,
+        golden: &Snapshot,
+    ) -> Result<Tag> {
+        let name = templates::golden_name(template);
+        let (metadata, scope) = (Some(named(&name)), TagScope::Published.into());
+        self.create(Tag { metadata, status: Some(status(golden)), scope, source_actor: Some(name) }).await
+    }
+
+    pub(crate) async fn remove_golden_tag(&self, template: &TemplateRecord) -> Result<()> {
+        match self.find::<Tag>(&templates::golden_name(template)).await? {
+            Some(tag) => self.delete(&tag).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) async fn update_tag(&self, given: Tag) -> Result<Tag> {
+        let tag: Tag = self.addressed(&given.reference()).await?;
+        check_guards(&tag, &given.metadata().uid, given.metadata().version)?;
+        immutable("tag.source_actor", &tag.source_actor, &given.source_actor)?;
+        self.update(&tag, |tag| tag.scope = given.scope).await
+    }
+
+    pub(crate) async fn delete_tag(&self, name: ObjectRef, guards: DeleteOptions) -> Result<Tag> {
+        let tag: Tag = self.addressed(&name).await?;
+        check_guards(&tag, &guards.uid, guards.version)?;
+        self.delete(&tag).await?;
+        self.collect_briefly().await;
+        Ok(tag)
+    }
+
+    /// The snapshot that a new actor in `atespace` gets from a tag.
+    pub(crate) async fn borrow(
+        &self,
+        name: &ObjectRef,
+        atespace: &str,
+        template: &TemplateRecord,
+    ) -> Result<Snapshot> {
+        let tag: Tag = self.referenced(name).await?;
+        let is_shared = tag.scope() == TagScope::Published || name.atespace == atespace;
+        let why = match tag.status.and_then(|status| status.snapshot) {
+            _ if !is_shared => "is not published",
+            Some(snapshot) if snapshot.actor_template_uid == template.metadata().uid => return Ok(snapshot),
+            _ => "was made under another template",
+        };
+        Err(Status::failed_precondition(format!("{} {why}", title::<Tag>(name))))
+    }
+
+    pub(crate) async fn fork(
+        self: &Arc<Self>,
+        source: &ObjectRef,
+        names: Vec<String>,
+    ) -> Result<Vec<ActorRecord>> {
+        let (_lock, actor) = self.lock_settled(source, Taker::Call).await?;
+        let names: Vec<_> =
+            names.into_iter().map(|name| ObjectRef { atespace: source.atespace.clone(), name }).collect();
+        for name in &names {
+            self.check_free::<ActorRecord>(name).await?;
+        }
+        let actor = match actor.state() {
+            ActorState::Running => self.save(&actor, false, |_| ()).await?,
+            ActorState::Suspended => actor,
+            _ => return Err(wrong_state(&actor, "try again")),
+        };
+        let (template, actor) = (self.template(&actor.template_uid).await?, self.upload_newest(actor).await?);
+        let clone = |name| {
+            let like =
+                Actor { metadata: Some(named(name)), source_tag: None, status: None, ..actor.actor.clone() };
+            let mut clone = actors::new_actor(like, &template);
+            actor
+                .snapshot()
+                .into_iter()
+                .for_each(|snapshot| history::add(&mut clone, history::lent(snapshot)));
+            clone
+        };
+        let mut clones: Vec<_> = names.iter().map(clone).collect();
+        match self.store.create(&mut clones).await {
+            Err(Error::Exists) => Err(Status::already_exists("one of the names has just been taken")),
+            created => created.or_internal().map(|()| clones),
+        }
+    }
+
+    /// Before work that a taken name would waste.
+    async fn check_free<R: Record>(&self, name: &ObjectRef) -> Result<()> {
+        self.find::<R>(name).await?.map_or(Ok(()), |_| Err(Error::Exists)).on::<R>(name)
+    }
+}
+
+pub fn named(name: &ObjectRef) -> ResourceMetadata {
+    ResourceMetadata { atespace: name.atespace.clone(), name: name.name.clone(), ..Default::default() }
+}
+
+fn status(snapshot: &Snapshot) -> TagStatus {
+    TagStatus {
+        actor_template_uid: snapshot.actor_template_uid.clone(),
+        snapshot: Some(history::lent(snapshot)),
+    }
+}

@@ -1,0 +1,186 @@
+//! The master keys. Each snapshot's own key is kept in the database, wrapped for its atespace.
+//!
+//! Whoever wraps or unwraps holds the ring until the database agrees, so a rotation misses no snapshot
+//! and drops no key that is in use.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::key_wrap::{AES_256, AesKek, KeyWrap};
+use hibernal_api::ate;
+use hibernal_api::node::{Secret, SnapshotRef};
+use hibernal_store::{SnapshotRecord, Store};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, RwLock};
+use tonic::Status;
+
+use crate::Control;
+use crate::errors::{OnRecord, Result};
+
+const VERSION: u32 = 1;
+
+/// The file's contents.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Ring {
+    version: u32,
+    /// For the hashes by which blocks are found. They are only ever stored encrypted.
+    hash_key: Key,
+    /// The last one wraps. There are others only during a rotation.
+    masters: Vec<Key>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Key {
+    /// Derived from the secret, so also its checksum.
+    id: String,
+    #[serde(with = "hex")]
+    secret: [u8; 32],
+}
+
+pub struct Keys {
+    pub file: PathBuf,
+    pub ring: RwLock<Ring>,
+    rotating: Mutex<()>,
+}
+
+impl Key {
+    fn of(secret: [u8; 32]) -> Self {
+        Self { id: hex::encode(&blake3::derive_key("hibernal key id", &secret)[..8]), secret }
+    }
+
+    fn for_atespace(&self, atespace: &str) -> AesKek {
+        let derived = blake3::keyed_hash(&self.secret, atespace.as_bytes());
+        AesKek::new(&AES_256, derived.as_bytes()).expect("the key has 256 bits")
+    }
+}
+
+impl Ring {
+    pub fn hash_key(&self) -> Secret {
+        Secret(self.hash_key.secret)
+    }
+
+    pub fn wrap(&self, uuid: &str, atespace: &str, key: &Secret) -> SnapshotRecord {
+        let (master, mut wrapped_key) = (self.current(), vec![0; key.0.len() + 8]);
+        master.for_atespace(atespace).wrap(&key.0, &mut wrapped_key).expect("the sizes are right");
+        SnapshotRecord {
+            uuid: uuid.into(),
+            atespace: atespace.into(),
+            key_id: master.id.clone(),
+            wrapped_key,
+        }
+    }
+
+    fn unwrap(&self, record: &SnapshotRecord) -> Result<Secret> {
+        let mut key = Secret([0; 32]);
+        let master = self.masters.iter().find(|master| master.id == record.key_id);
+        match master
+            .map(|it| it.for_atespace(&record.atespace).unwrap(&record.wrapped_key, &mut key.0).is_ok())
+        {
+            Some(true) => Ok(key),
+            _ => Err(Status::failed_precondition(format!("no master key opens snapshot {}", record.uuid))),
+        }
+    }
+
+    fn current(&self) -> &Key {
+        self.masters.last().expect("a ring with no master key is not loaded")
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let ring: Self = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
+        let is_whole =
+            ring.masters.iter().chain([&ring.hash_key]).all(|key| Key::of(key.secret).id == key.id);
+        (is_whole && ring.version == VERSION && !ring.masters.is_empty()).then_some(ring)
+    }
+
+    fn save(&self, path: &Path) -> Result<()> {
+        let write = || {
+            let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+            let dir = path.parent().unwrap_or(&path);
+            let mut file = tempfile::NamedTempFile::new_in(dir)?;
+            writeln!(file, "{}", serde_json::to_string_pretty(self)?)?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            File::open(dir)?.sync_all()
+        };
+        write().map_err(|error| {
+            Status::internal(format!("cannot write the key file {}: {error}", path.display()))
+        })
+    }
+}
+
+impl Keys {
+    pub async fn load(file: PathBuf, store: &Store) -> Result<Self> {
+        let needed = store.key_ids().await.or_internal()?;
+        let unusable = |why: &str| {
+            let fix = "restore it from your backup, or name it with --key-file";
+            Status::failed_precondition(format!("the key file {} {why}; {fix}", file.display()))
+        };
+        let ring = match fs::read_to_string(&file) {
+            Ok(text) => {
+                Ring::parse(&text).ok_or_else(|| unusable("is damaged, or is from a newer Hibernal"))?
+            }
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(unusable(&format!("cannot be read ({error})")));
+            }
+            Err(_) if !needed.is_empty() => {
+                return Err(unusable("is missing, and no snapshot opens without it"));
+            }
+            Err(_) => {
+                let [hash_key, master] = [(); 2].map(|()| Key::of(Secret::random().0));
+                let ring = Ring { version: VERSION, hash_key, masters: vec![master] };
+                ring.save(&file)?;
+                tracing::info!("made {}: back it up, since no snapshot opens without it", file.display());
+                ring
+            }
+        };
+        if let Some(id) = needed.iter().find(|id| ring.masters.iter().all(|master| master.id != **id)) {
+            return Err(unusable(&format!("lacks the key {id}, which snapshots are wrapped with")));
+        }
+        Ok(Self { file, ring: RwLock::new(ring), rotating: Mutex::default() })
+    }
+
+    async fn change(&self, change: impl FnOnce(&mut Vec<Key>)) -> Result<Ring> {
+        let mut ring = self.ring.write().await;
+        let mut changed = ring.clone();
+        change(&mut changed.masters);
+        changed.save(&self.file)?;
+        ring.clone_from(&changed);
+        Ok(changed)
+    }
+}
+
+impl Control {
+    pub(crate) async fn unlock(&self, snapshot: &ate::Snapshot) -> Result<SnapshotRef> {
+        let ring = self.keys.ring.read().await;
+        let record = self.store.snapshot(&snapshot.uuid).await.or_internal()?;
+        let record =
+            record.ok_or_else(|| Status::aborted(format!("snapshot {} was just dropped", snapshot.uuid)))?;
+        Ok(SnapshotRef { uri: snapshot.uri().into(), key: ring.unwrap(&record)? })
+    }
+
+    pub(crate) async fn unlock_any(&self, snapshot: Option<&ate::Snapshot>) -> Result<Option<SnapshotRef>> {
+        let Some(snapshot) = snapshot else { return Ok(None) };
+        self.unlock(snapshot).await.map(Some)
+    }
+
+    /// Returns how many keys it rewrapped. If it is cut short, both master keys stay.
+    pub(crate) async fn rotate_key(&self) -> Result<usize> {
+        let _rotating = self.keys.rotating.lock().await;
+        let ring = self.keys.change(|masters| masters.push(Key::of(Secret::random().0))).await?;
+        let mut rewrapped = 0;
+        loop {
+            let mut records = self.store.snapshots_not_under(&ring.current().id).await.or_internal()?;
+            if records.is_empty() {
+                break;
+            }
+            for record in &mut records {
+                *record = ring.wrap(&record.uuid, &record.atespace, &ring.unwrap(record)?);
+            }
+            self.store.rewrap(&records).await.or_internal()?;
+            rewrapped += records.len();
+        }
+        self.keys.change(|masters| *masters = vec![ring.current().clone()]).await?;
+        Ok(rewrapped)
+    }
+}

@@ -1,0 +1,116 @@
+//! Capturing a running actor and putting the snapshot on record.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hibernal_api::ate::{self, ActorState, DurabilityMode, ObjectRef, SnapshotOwner};
+use hibernal_api::node::{CaptureRequest, Captured, Secret, SnapshotRef};
+use hibernal_store::{ActorRecord, NewSnapshot, Record, TemplateRecord};
+
+use super::id;
+use crate::errors::{OnRecord, Result, wrong_state};
+use crate::locks::Taker;
+use crate::{Control, history, templates};
+
+/// A snapshot that is whole on the node, and not yet on record.
+pub struct Capture {
+    pub snapshot: ate::Snapshot,
+    pub reference: SnapshotRef,
+    captured: Captured,
+}
+
+impl Control {
+    pub(crate) async fn checkpoint(
+        self: &Arc<Self>,
+        name: &ObjectRef,
+        mode: DurabilityMode,
+    ) -> Result<ActorRecord> {
+        let (_lock, actor) = self.lock_settled(name, Taker::Call).await?;
+        if actor.state() != ActorState::Running {
+            return Err(wrong_state(&actor, "its newest snapshot already has all of it"));
+        }
+        let actor = self.save(&actor, false, |_| ()).await?;
+        if mode == DurabilityMode::Synchronous { self.upload_newest(actor).await } else { Ok(actor) }
+    }
+
+    /// Adds a snapshot, makes `change` in the same write, and starts the upload.
+    pub(crate) async fn save(
+        self: &Arc<Self>,
+        actor: &ActorRecord,
+        is_last: bool,
+        change: impl FnOnce(&mut ActorRecord),
+    ) -> Result<ActorRecord> {
+        let capture = self.capture(actor, &self.template(&actor.template_uid).await?, is_last).await?;
+        let saved = self.record_capture(actor, &capture, |actor| {
+            let locality = actor.status_mut().assigned_node.clone();
+            history::add(actor, ate::Snapshot { locality, ..capture.snapshot.clone() });
+            actor.current_since = None;
+            change(actor);
+        });
+        let saved = saved.await?;
+        self.after_write(actor, &saved);
+        self.upload_in_background(&saved);
+        Ok(saved)
+    }
+
+    pub(crate) async fn capture(
+        &self,
+        actor: &ActorRecord,
+        template: &TemplateRecord,
+        is_last: bool,
+    ) -> Result<Capture> {
+        let (id, uuid) = (id(actor)?, uuid::Uuid::new_v4().to_string());
+        let (owner, folder) = match actor.is_golden {
+            true => (SnapshotOwner::Tag, "tags".to_owned()),
+            false => (SnapshotOwner::Actor, format!("actors/{}/snapshots", id.uid)),
+        };
+        let uri = format!("{}/atespaces/{}/{folder}/{uuid}", self.location(template), id.key.atespace);
+        let (reference, fidelity) =
+            (SnapshotRef { uri: uri.clone(), key: Secret::random() }, templates::fidelity(template));
+        let hash_key = self.keys.ring.read().await.hash_key();
+        let request = CaptureRequest {
+            actor: id,
+            snapshot: reference.clone(),
+            fidelity,
+            golden: self.unlock_any(template.golden.as_ref()).await?,
+            previous: self.unlock_any(actor.snapshot()).await?,
+            hash_key,
+            is_last,
+        };
+        let captured = self.node.capture(request).await?;
+        let assignment = actor.actor.status.as_ref().and_then(|status| status.worker_assignment.as_ref());
+        let snapshot = ate::Snapshot {
+            uuid,
+            owner: owner.into(),
+            fidelity: fidelity.into(),
+            actor_template_uid: actor.template_uid.clone(),
+            durable_snapshot: Some(ate::SnapshotStorage {
+                state: ate::SnapshotStorageState::Pending.into(),
+                object: Some(ate::ObjectSnapshot { snapshot_uri: uri }),
+            }),
+            sandbox_runtime: assignment.and_then(|assignment| assignment.sandbox_runtime.clone()),
+            create_time: Some(SystemTime::now().into()),
+            new_bytes: captured.new_bytes.cast_signed(),
+            ..Default::default()
+        };
+        Ok(Capture { snapshot, reference, captured })
+    }
+
+    /// `change` must make the record hold the snapshot.
+    pub(crate) async fn record_capture<R: Record>(
+        &self,
+        holder: &R,
+        Capture { snapshot, reference, captured }: &Capture,
+        change: impl FnOnce(&mut R),
+    ) -> Result<R> {
+        let ring = self.keys.ring.read().await;
+        let added = NewSnapshot {
+            record: ring.wrap(&snapshot.uuid, &holder.metadata().atespace, &reference.key),
+            template_uid: (snapshot.owner() == SnapshotOwner::Actor)
+                .then(|| snapshot.actor_template_uid.clone()),
+            runtimes: captured.runtimes.clone(),
+            objects: captured.objects.clone(),
+        };
+        self.store.update(holder, Some(&added), change).await.on::<R>(&holder.reference())
+    }
+}

@@ -1,0 +1,163 @@
+//! Doing to actors what their policies and their node ask for.
+//!
+//! Each action takes the actor's lock as housekeeping and looks again at why it is there, since the
+//! actor may have moved on meanwhile.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use hibernal_api::ate::{ActorState, DurabilityMode, Policy};
+use hibernal_api::names::ActorKey;
+use hibernal_api::node::{Activity, ActorId, Event};
+use hibernal_store::{ActorRecord, Record};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+use tonic::Code;
+
+use crate::errors::Result;
+use crate::locks::Taker;
+use crate::{Control, lifecycle, saves_at_once};
+
+const PERIOD: Duration = Duration::from_millis(250);
+/// A suspend that fails pauses the actor all the same, so it is not tried again at once.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+pub struct Policies {
+    /// The running actors whose policy has a timer.
+    watched: Mutex<HashMap<String, (ActorId, Policy)>>,
+    /// Those that an action has been started for.
+    busy: Mutex<HashSet<ActorKey>>,
+    saves: Semaphore,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Action {
+    Freeze,
+    Suspend,
+    Checkpoint,
+}
+
+impl Policies {
+    pub fn new() -> Self {
+        Self { watched: Mutex::default(), busy: Mutex::default(), saves: Semaphore::new(saves_at_once()) }
+    }
+
+    /// Call it with each new form of a record.
+    pub fn track(&self, actor: &ActorRecord) {
+        let (policy, uid) = (actor.policy(), &actor.metadata().uid);
+        let has_timer = policy.freeze().or(policy.suspend()).or(policy.checkpoint()).is_some();
+        match lifecycle::id(actor) {
+            Ok(id) if has_timer && actor.state() == ActorState::Running => {
+                self.watched.lock().insert(uid.clone(), (id, policy))
+            }
+            _ => self.watched.lock().remove(uid),
+        };
+    }
+}
+
+fn next_action(policy: &Policy, Activity { idle_for, is_frozen, unsaved_for }: Activity) -> Option<Action> {
+    let is_idle = |after: Option<Duration>| after.is_some_and(|after| idle_for >= after);
+    if is_idle(policy.suspend()) {
+        Some(Action::Suspend)
+    } else if policy.checkpoint().zip(unsaved_for).is_some_and(|(period, unsaved)| unsaved >= period) {
+        Some(Action::Checkpoint)
+    } else {
+        (is_idle(policy.freeze()) && !is_frozen).then_some(Action::Freeze)
+    }
+}
+
+impl Control {
+    pub(crate) async fn apply_policies(self: Arc<Self>) {
+        while self.stopping.run_until_cancelled(sleep(PERIOD)).await.is_some() {
+            let watched: Vec<_> = self.policies.watched.lock().values().cloned().collect();
+            for (id, policy) in watched {
+                if let Some(action) =
+                    self.node.activity(&id).and_then(|activity| next_action(&policy, activity))
+                {
+                    self.start_action(id.key.clone(), self.clone().act_on_running(id, action));
+                }
+            }
+            for actor in self.store.actors_due(SystemTime::now()).await.unwrap_or_default() {
+                if let Ok(id) = lifecycle::id(&actor) {
+                    self.start_action(id.key.clone(), self.clone().act_on_due(id.key));
+                }
+            }
+        }
+    }
+
+    pub(crate) async fn hear(self: Arc<Self>, id: ActorId, event: Event) {
+        let heed = async {
+            let (_lock, actor) = self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await?;
+            let is_wanted = match event {
+                Event::Crashed => false,
+                Event::AskedToSuspend => self.node.instance(&id).is_some(),
+                Event::ShouldMakeRoom => self.node.activity(&id).is_some_and(|activity| activity.is_frozen),
+            };
+            if is_wanted {
+                self.save_and_stop(&actor, DurabilityMode::Asynchronous).await?;
+            }
+            Ok(())
+        };
+        report(&id.key, heed.await);
+    }
+
+    fn start_action(
+        self: &Arc<Self>,
+        key: ActorKey,
+        action: impl Future<Output = Result<()>> + Send + 'static,
+    ) {
+        if self.policies.busy.lock().insert(key.clone()) {
+            let control = self.clone();
+            self.operations.spawn(async move {
+                if !report(&key, action.await) {
+                    control.stopping.run_until_cancelled(sleep(PAUSE_AFTER_FAILURE)).await;
+                }
+                control.policies.busy.lock().remove(&key);
+            });
+        }
+    }
+
+    async fn act_on_running(self: Arc<Self>, id: ActorId, action: Action) -> Result<()> {
+        let _turn = if action == Action::Freeze { None } else { self.policies.saves.acquire().await.ok() };
+        let (_lock, actor) = self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await?;
+        let still_wanted =
+            self.node.activity(&id).and_then(|activity| next_action(&actor.policy(), activity));
+        if still_wanted != Some(action) || self.stopping.is_cancelled() {
+            return Ok(());
+        }
+        if action == Action::Checkpoint {
+            return self.save(&actor, false, |_| ()).await.map(drop);
+        }
+        // Freezing is refused if a request has just come, so an idle suspend never cuts one.
+        if self.node.freeze(&id, false).await.is_ok() && action == Action::Suspend {
+            self.save_and_stop(&actor, DurabilityMode::Asynchronous).await?;
+        }
+        Ok(())
+    }
+
+    async fn act_on_due(self: Arc<Self>, key: ActorKey) -> Result<()> {
+        let (lock, actor) = self.lock(&key.to_ref(), Taker::Housekeeping).await?;
+        if actor.due().is_none_or(|due| due > SystemTime::now()) {
+            return Ok(());
+        }
+        if !actor.will_recover() {
+            tracing::info!("deleting actor {key}, as its policy says");
+            return self.remove_actor(&actor).await.map(|_| self.collector.hurry());
+        }
+        let mut recovering = actor;
+        recovering.status_mut().recoveries += 1;
+        self.finish_revert(&recovering).await?;
+        drop(lock);
+        // A wake that fails is a crash like any other, or leaves the actor for the next request.
+        let _ = self.lock_awake(&key.to_ref(), Taker::Housekeeping).await;
+        Ok(())
+    }
+}
+
+/// Says whether all is well.
+fn report(actor: &ActorKey, outcome: Result<()>) -> bool {
+    let failure = outcome.err().filter(|error| error.code() != Code::NotFound);
+    failure.inspect(|error| tracing::warn!("cannot tend to actor {actor}: {}", error.message())).is_none()
+}
