@@ -40,7 +40,7 @@ pub struct BenchArgs {
     /// Where to keep temporary data; on a disk, or syncs cost nothing
     #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     scratch: PathBuf,
-    /// Samples on each side [default: 2 to 15, by case]
+    /// Samples on each side [default: 1 to 10, by case]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     samples: Option<u16>,
     /// Run each case once and small, only to see that it works
@@ -74,7 +74,7 @@ pub fn run(args: BenchArgs, output: Output) -> Result<()> {
         processes::adopt_orphans()?;
         let bench = Bench { scratch: Scratch::create(&args.scratch)?, report: Report::new(output), args };
         let measured = tokio::select! {
-            measured = bench.measure() => measured,
+            measured = bench.measure() => measured.inspect_err(|_| bench.scratch.show_server_log()),
             () = interruption => Err(anyhow!("interrupted")),
         };
         if let Err(error) = bench.scratch.remove().await {

@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{processes, server, stock};
+use crate::client::output::note;
+
+const LOG_LINES: usize = 10;
 
 pub struct Scratch {
     root: PathBuf,
@@ -26,6 +29,17 @@ impl Scratch {
 
     pub fn server_dir(&self) -> PathBuf {
         self.root.join("server")
+    }
+
+    pub fn server_log(&self) -> PathBuf {
+        self.root.join("server.log")
+    }
+
+    /// For after an error, as the log is about to be removed.
+    pub fn show_server_log(&self) {
+        let log = fs::read_to_string(self.server_log()).unwrap_or_default();
+        let skipped = log.lines().count().saturating_sub(LOG_LINES);
+        log.lines().skip(skipped).for_each(|line| note(format_args!("server: {line}")));
     }
 
     pub fn baseline_dir(&self) -> PathBuf {

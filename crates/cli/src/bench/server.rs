@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use hibernal_api::ate::{ObjectRef, WakeTier};
 use hibernal_kernel::namespace::on_scratch_thread;
 use hibernal_sandbox::Host;
@@ -16,6 +16,7 @@ use tokio::process::{Child, Command};
 use super::http::Route;
 use super::machine;
 use super::processes::{self, output};
+use super::scratch::Scratch;
 use super::workload::{PORT, PROBE_PATH, Workload};
 use crate::client::Connection;
 use crate::client::config::{self, ClientConfig};
@@ -33,20 +34,18 @@ pub struct Server {
 }
 
 impl Server {
-    /// It runs until [`super::Scratch::clear`].
-    pub async fn start(dir: PathBuf) -> Result<Self> {
-        let log = dir.with_extension("log");
+    /// It runs until [`Scratch::clear`].
+    pub async fn start(scratch: &Scratch) -> Result<Self> {
+        let dir = scratch.server_dir();
         let mut up = hibernal(&dir)?;
         up.args(["up", "--api-addr=127.0.0.1:0", "--gateway-addr=127.0.0.1:0", "--data-dir"]).arg(&dir);
-        let mut process = processes::spawn(up.stderr(File::create(&log)?), None)?;
+        let mut process = processes::spawn(up.stderr(File::create(scratch.server_log())?), None)?;
         let deadline = Instant::now() + START_TIMEOUT;
         let config = loop {
             if let Ok(config) = ClientConfig::load(&dir.join(config::FILE_NAME)) {
                 break config;
             }
-            if process.try_wait()?.is_some() || Instant::now() > deadline {
-                bail!("the server did not start: {}", fs::read_to_string(&log)?.trim());
-            }
+            ensure!(process.try_wait()?.is_none() && Instant::now() < deadline, "the server did not start");
             tokio::time::sleep(POLL_INTERVAL).await;
         };
         let gateway =

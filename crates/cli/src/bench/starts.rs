@@ -22,14 +22,14 @@ const NO_SLOWER: f64 = 1.0;
 /// Each workload gets a server of its own, so the pools hold nothing else.
 pub async fn measure(bench: &Bench, workload: Workload) -> Result<()> {
     let layout = workload.layout(&bench.args.images)?;
-    let server = Server::start(bench.scratch.server_dir()).await?;
+    let server = Server::start(&bench.scratch).await?;
     server.deploy(workload, &layout).await?;
     let runsc = server.api.config().runsc.clone();
     let stock = Stock::new(runsc, bench.scratch.baseline_dir(), workload, &layout).await?;
     let trial = Trial { bench, workload, golden: stock.golden().await?, server, stock };
 
     let (name, is_python) = (workload.name(), workload == Workload::Python);
-    let samples = if workload == Workload::Ballast { 4 } else { 15 };
+    let samples = if workload == Workload::Ballast { 3 } else { 10 };
     let target = |for_python| if is_python { for_python } else { NO_SLOWER };
     let comparison =
         |case, subject, target| Comparison::new(case, subject, Unit::Milliseconds, "stock", Some(target));
@@ -41,14 +41,17 @@ pub async fn measure(bench: &Bench, workload: Workload) -> Result<()> {
         if is_python {
             let files = bench.size(CHANGED_FILES, 500);
             let subject = format!("{name} with {files} changed files");
-            trial.wake(comparison(Case::WakeLocal, subject, NO_SLOWER), files, 4).await?;
+            trial.wake(comparison(Case::WakeLocal, subject, NO_SLOWER), files, 3).await?;
         }
     }
     // Last, because pools follow demand.
     if bench.wants(Case::Burst) {
         let room = machine::memory_bytes() / 3 / workload.footprint_bytes();
+        let samples = if is_python { 2 } else { 1 };
         let actors = bench.size(BURST_ACTORS, 3).min(room.max(1));
-        trial.create(comparison(Case::Burst, format!("{actors} of {name}"), NO_SLOWER), actors, 2).await?;
+        trial
+            .create(comparison(Case::Burst, format!("{actors} of {name}"), NO_SLOWER), actors, samples)
+            .await?;
     }
     bench.scratch.clear().await
 }

@@ -24,8 +24,8 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     );
     let mut comparison = Comparison::new(Case::Image, subject, Unit::Milliseconds, "umoci", Some(TARGET));
     let (store, bundle) = (bench.scratch.server_dir(), bench.scratch.baseline_dir());
-    for _ in 0..bench.samples(3) {
-        let server = Server::start(store.clone()).await?;
+    for _ in 0..bench.samples(2) {
+        let server = Server::start(&bench.scratch).await?;
         comparison.hibernal.push(time(bench, server.import(&layout.dir)).await?);
         layout.check_unpacked(&store.join("images"))?;
         comparison.baseline.push(time(bench, umoci_unpack(&layout.dir, &bundle)).await?);

@@ -40,7 +40,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
 
 async fn compare(bench: &Bench, backend: Backend) -> Result<()> {
     let layout = Workload::Static.layout(&bench.args.images)?;
-    let server = Server::start(bench.scratch.server_dir()).await?;
+    let server = Server::start(&bench.scratch).await?;
     server.deploy(Workload::Static, &layout).await?;
     server.create_actor(ACTOR).await?;
     server.api.resume(&reference(ACTOR)).await?;
