@@ -1,7 +1,7 @@
-//! Limits, freezing and killing, on a pure v2 host or one with its controllers on v1.
+//! Limits and killing, on a pure v2 host or one with its controllers on v1.
 //!
-//! Freezing and killing always go through v2: processes in the v1 freezer cannot be killed. `runsc`
-//! joins the v1 hierarchies by itself, and tells the workload the limits that it finds.
+//! Killing always goes through v2. `runsc` joins the v1 hierarchies by itself, and tells the workload
+//! the limits that it finds.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const CPU_PERIOD_MICROS: u64 = 100_000;
+const EXIT_MILLICORES: u64 = 2000;
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -147,13 +148,11 @@ impl Cgroup {
         procs.lines().any(|line| line.parse() == Ok(pid))
     }
 
-    pub(crate) fn set_frozen(&self, frozen: bool) -> Result<()> {
-        write(self.unified().join("cgroup.freeze"), if frozen { "1" } else { "0" })
-    }
-
     /// Kills every process, waits until they are gone, and removes the cgroup. It blocks.
     pub(crate) fn destroy(&self) -> Result<()> {
         let deadline = Instant::now() + SETTLE_TIMEOUT;
+        // Freeing a process's memory counts against the quota too.
+        let _ = self.limit_cpu(EXIT_MILLICORES);
         loop {
             // Again each time: a `runsc` command may have been on its way in.
             let _ = write(self.unified().join("cgroup.kill"), "1");

@@ -14,7 +14,7 @@ use futures::FutureExt;
 use futures::future::{join_all, select_all};
 use hibernal_guest::{Request, Status, Workload};
 use parking_lot::Mutex;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
@@ -248,7 +248,8 @@ impl Sandbox {
     /// Gives a background sandbox its fair share of the CPU, and thaws it.
     pub fn claim(&self) -> Result<()> {
         self.place.cgroup.set_background(false)?;
-        self.place.cgroup.set_frozen(false)
+        self.place.cgroup.limit_cpu(boot_millicores(&self.spec))?;
+        self.signal_kernel(Signal::CONT)
     }
 
     /// Until this, a sandbox may use two cores, so that a small limit does not slow gVisor's own start.
@@ -256,9 +257,15 @@ impl Sandbox {
         self.place.cgroup.limit_cpu(self.spec.limits.cpu_millicores)
     }
 
+    /// Stops gVisor's kernel, so that each thread of the workload waits at its next system call or fault.
+    ///
+    /// Not through `cgroup.freeze`: that interrupts the seccomp notifications by which the kernel drives
+    /// its stub processes, and it then kills them, at times.
     pub async fn freeze(&self) -> Result<()> {
         self.restored().await?;
-        self.place.cgroup.set_frozen(true)
+        self.signal_kernel(Signal::STOP)?;
+        // The least there is, for a thread that only computes.
+        self.place.cgroup.limit_cpu(0)
     }
 
     /// Stops the workload, so that its memory and files can be captured at one instant.
@@ -354,6 +361,11 @@ impl Sandbox {
             Some(restoring) => restoring.await?,
             None => Ok(()),
         }
+    }
+
+    fn signal_kernel(&self, signal: Signal) -> Result<()> {
+        let kernel = self.kernel.as_ref().context("the sandbox died")?;
+        rustix::process::pidfd_send_signal(kernel, signal).context("the sandbox died")
     }
 
     async fn kernel_died(&self) {
