@@ -1,9 +1,11 @@
 """Golden snapshots, and the sandboxes that are made ahead from them."""
 
 import string
+import time
 
 import pytest
 
+from rig import footprint
 from rig.api import ate, names, ref, refused
 from rig.atespace import SHELL, probe
 from rig.layouts import derive
@@ -51,6 +53,30 @@ def test_wakes_use_spares_and_prepared_sandboxes(space):
     assert actor.count() == 1
     until(same_actor, "a prepared sandbox", interval=1)
     assert actor.count() == 2
+
+
+def test_a_busy_workload_rests_as_a_spare_and_comes_to_no_harm(start_server):
+    # A freeze at a bad moment can make gVisor kill a process that is faulting pages in.
+    faulting = "for n in 1 2 3; do while :; do /bin/true || echo $? >>/tmp/deaths; done & done"
+    server = start_server()
+    space = server.shared
+    template = space.template(space.shell(f"touch /tmp/deaths; {faulting}; while :; do :; done &"))
+
+    def is_at_rest():
+        before = footprint.cpu_statistic(server.data_dir, "usage_usec")
+        time.sleep(0.5)
+        return footprint.cpu_statistic(server.data_dir, "usage_usec") - before < 25_000
+
+    until(is_at_rest, "the spares to rest")
+    tiers = []
+
+    def tried_enough_spares():
+        actor = space.actor(template)
+        assert actor.sh("sleep 0.1; cat /tmp/deaths") == ""
+        tiers.append(actor.delete().status.last_wake.tier)
+        return tiers.count(ate.WAKE_TIER_SPARE) == 8
+
+    until(tried_enough_spares, "spares", timeout=180, interval=0.3)
 
 
 def test_without_pools_wakes_are_only_slower(start_server):

@@ -1,6 +1,6 @@
 """What a workload finds inside its sandbox, and what it cannot do there."""
 
-import re
+import functools
 import select
 import socket
 import subprocess
@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from rig import leftovers
+from rig import footprint
 from rig.api import ate
 from rig.atespace import MIB, MOUNTS, SHELL, VOLUMES
 
@@ -19,12 +19,6 @@ OUTSIDE = "192.0.2.1"
 
 def capabilities(actor):
     return int(actor.sh("awk '/CapEff/ { print $2 }' /proc/$$/status"), 16)
-
-
-def cpu_statistic(actor, name):
-    cgroup = f"{leftovers.cgroup_name(actor.server.data_dir)}/{actor.sandbox.name}/cpu.stat"
-    files = [*leftovers.CGROUPS.glob(cgroup), *leftovers.CGROUPS.glob(f"*/{cgroup}")]
-    return int(re.search(rf"^{name} (\d+)", "".join(file.read_text() for file in files), re.M)[1])
 
 
 def test_the_workload_runs_in_gvisor_under_the_guest(actor):
@@ -104,11 +98,12 @@ def test_root_can_install_packages_with_tools_from_an_image_volume(server, space
 def test_cpu_is_limited(space):
     actor = space.actor(space.template(limits={"cpu_millicores": 100}))
     actor.resume()
-    started, used = time.monotonic(), cpu_statistic(actor, "usage_usec")
+    statistic = functools.partial(footprint.cpu_statistic, space.server.data_dir, sandbox=actor.sandbox.name)
+    started, used = time.monotonic(), statistic("usage_usec")
     actor.sh("timeout 2 sh -c 'while :; do :; done'", check=False)
-    share = (cpu_statistic(actor, "usage_usec") - used) / 1e6 / (time.monotonic() - started)
+    share = (statistic("usage_usec") - used) / 1e6 / (time.monotonic() - started)
     assert share < 0.15
-    assert cpu_statistic(actor, "nr_throttled") > 0
+    assert statistic("nr_throttled") > 0
 
 
 def test_the_workload_is_told_its_memory_limit(actor):
@@ -164,6 +159,6 @@ def test_nothing_gets_out(actor, outside):
 
 def test_the_check_for_leftovers_sees_a_running_sandbox(server, actor):
     actor.resume()
-    found = leftovers.find(server.data_dir)
+    found = footprint.find(server.data_dir)
     assert found.keys() == {"processes", "mounts", "cgroups", "loop devices"}
     assert str(actor.kernel_pid) in found["processes"]

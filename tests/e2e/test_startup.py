@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import leftovers
+from rig import footprint
 from rig.paths import BINARY
 from rig.server import up_command
 from rig.waiting import PATIENCE
@@ -27,7 +27,7 @@ def assert_up_fails(data_dir, *flags, saying, user=None, **where):
     assert "panicked" not in done.stderr
     for phrase in saying:
         assert phrase in done.stderr
-    assert leftovers.find(data_dir) == {}
+    assert footprint.find(data_dir) == {}
     assert not (data_dir / "client.json").exists()
 
 
@@ -36,7 +36,7 @@ def test_doctor_passes_this_host(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     for check in ("root", "cgroups", "runsc"):
         assert check in done.stdout
-    assert leftovers.find(tmp_path / "data") == {}
+    assert footprint.find(tmp_path / "data") == {}
 
 
 def test_without_root():

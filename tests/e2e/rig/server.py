@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from rig import leftovers
+from rig import footprint
 from rig.api import Api
 from rig.atespace import Atespace
 from rig.paths import BINARY, IMAGES
@@ -65,8 +65,8 @@ class Server:
     def assert_left_nothing(self):
         # The kernel lets go of loop devices a moment after their last user.
         with contextlib.suppress(AssertionError):
-            until(lambda: not leftovers.find(self.data_dir), "the clean-up", timeout=15)
-        assert leftovers.find(self.data_dir) == {}
+            until(lambda: not footprint.find(self.data_dir), "the clean-up", timeout=15)
+        assert footprint.find(self.data_dir) == {}
 
     def __enter__(self):
         return self
@@ -79,7 +79,7 @@ class Server:
         finally:
             self.process.kill()
             self.process.wait()
-            until(lambda: leftovers.remove(self.data_dir), "the forced clean-up")
+            until(lambda: footprint.remove(self.data_dir), "the forced clean-up")
             shutil.rmtree(self.data_dir)
 
     @property

@@ -1,6 +1,7 @@
 """What a server holds in the kernel, found from outside by its data directory."""
 
 import contextlib
+import re
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,13 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 def cgroup_name(data_dir):
     return f"hibernal-{blake3(bytes(data_dir)).hexdigest()[:12]}"
+
+
+def cpu_statistic(data_dir, name, sandbox="."):
+    """A counter of one sandbox's cgroup, or of all together, from whichever hierarchy has it."""
+    path = f"{cgroup_name(data_dir)}/{sandbox}/cpu.stat"
+    text = "".join(file.read_text() for file in [*CGROUPS.glob(path), *CGROUPS.glob(f"*/{path}")])
+    return int(re.search(rf"^{name} (\d+)", text, re.MULTILINE)[1])
 
 
 def find(data_dir):
