@@ -84,6 +84,10 @@ impl LocalNode {
                 self.pool.want_spares(&launch);
             }
             let fits = parked.as_ref().is_some_and(|kept| kept.remains.spec == launch.spec);
+            // Before the queue, which would spread a burst out.
+            if !fits && *origin != Origin::GoldenBuild && launch.suits_prepared() {
+                self.pool.expect_take(&launch);
+            }
             let files = async { if fits { Ok(None) } else { launch.files().await.map(Some) } };
             let (memory, files) =
                 tokio::try_join!(launch.memory(), files).context("cannot read its snapshot")?;

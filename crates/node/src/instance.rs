@@ -123,7 +123,8 @@ impl LocalNode {
         let note: Note = serde_json::from_slice(note).context("cannot read a running sandbox's note")?;
         let actor = ActorId { key: note.actor.parse()?, uid: note.uid.clone() };
         let seat = self.room.squeeze_in(sandbox.spec().limits.memory_with_overhead());
-        sandbox.thaw()?;
+        // It fails only for a sandbox that has died, which the watch will tell.
+        let _ = sandbox.thaw();
         sandbox.ask_guests().await?;
         let running = self.new_instance(actor, note, Arc::new(sandbox), seat, true)?;
         running.notebook.keep()?;

@@ -89,11 +89,18 @@ impl Pool {
         &self,
         template_uid: &str,
     ) -> Option<(Arc<Launch>, Arc<Sandbox>, Option<Stamps>)> {
-        self.take(&Label::Spares(template_uid.to_owned())).await
+        let label = Label::Spares(template_uid.to_owned());
+        self.record_demand(&label);
+        self.take(&label).await
+    }
+
+    /// Comes before each [`Self::take_prepared`].
+    pub fn expect_take(&self, launch: &Arc<Launch>) {
+        self.want_prepared(launch);
+        self.record_demand(&Label::prepared(launch));
     }
 
     pub async fn take_prepared(&self, launch: &Arc<Launch>) -> Option<Arc<Sandbox>> {
-        self.want_prepared(launch);
         Some(self.take(&Label::prepared(launch)).await?.1)
     }
 
@@ -148,12 +155,18 @@ impl Pool {
         self.changed.notify_one();
     }
 
+    fn record_demand(&self, label: &Label) {
+        if let Some(shelf) = self.shelves.lock().get_mut(label) {
+            shelf.demand.record(Instant::now());
+        }
+    }
+
     async fn take(&self, label: &Label) -> Option<(Arc<Launch>, Arc<Sandbox>, Option<Stamps>)> {
         self.changed.notify_one();
         let (launch, (sandbox, stamps)) = {
             let mut shelves = self.shelves.lock();
             let shelf = shelves.get_mut(label)?;
-            shelf.demand.record(Instant::now());
+
             (shelf.launch.clone(), shelf.sandboxes.pop()?)
         };
         if sandbox.has_ended() {
