@@ -14,6 +14,7 @@ mod tests;
 mod volume;
 
 pub use gates::{Gate, Gates, PREVIEW_HEADER, UnknownGate};
+pub use policy::check_policy;
 
 use tonic::{Request, Status};
 

@@ -13,6 +13,11 @@ const SECOND: Duration = Duration::from_secs(1);
 const SHORTEST_IDLE: Duration = Duration::from_millis(100);
 const TEN_YEARS: Duration = Duration::from_secs(10 * 31_557_600);
 
+/// For a client that has a policy before it has a request. The error is led by `policy.FIELD`.
+pub fn check_policy(policy: Option<Policy>) -> Result<(), String> {
+    validate(&Field::default(), &policy).map_err(|violation| violation.to_string())
+}
+
 pub fn validate(resource: &Field, policy: &Option<Policy>) -> Checked {
     let Some(policy) = policy else { return Ok(()) };
     let at = resource.child("policy");

@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 use clap::{ArgGroup, Args, ValueEnum};
-use hibernal_api::ate::{Actor, ActorState, DurabilityMode, ObjectRef, Selector};
+use hibernal_api::ate::{Actor, ActorState, DurabilityMode, Selector, Snapshot};
+use prost_types::Timestamp;
 
 use super::grammar::{self, Labels, Named, Query};
 use super::output::note;
-use super::{Connection, Output};
+use super::policy::PolicyArgs;
+use super::{Connection, Output, calls, change};
 
 #[derive(Args)]
 pub struct CreateArgs {
@@ -15,23 +17,33 @@ pub struct CreateArgs {
     /// The template, as NAME or ATESPACE/NAME
     #[arg(long)]
     template: String,
+    /// Start from this tag's snapshot, as NAME or ATESPACE/NAME [default: the template's golden one]
+    #[arg(long)]
+    tag: Option<String>,
+    #[command(flatten)]
+    policy: PolicyArgs,
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("change").required(true).multiple(true))]
+#[command(group = ArgGroup::new("change").required(true).multiple(true).args(PolicyArgs::FLAGS))]
 pub struct UpdateArgs {
     #[command(flatten)]
     actor: Named,
-    /// Move a suspended actor to this template, keeping only its durable directories
+    /// Move a suspended actor to this template, after saying what it will lose
     #[arg(long, group = "change")]
     template: Option<String>,
     /// Labels that its worker must have; empty to clear them
     #[arg(long, group = "change", value_name = "KEY=VALUE,...", value_parser = grammar::labels)]
     worker_selector: Option<Labels>,
+    /// Only say what the move to --template would lose
+    #[arg(long, requires = "template")]
+    dry_run: bool,
+    #[command(flatten)]
+    policy: PolicyArgs,
 }
 
 #[derive(Args)]
-pub struct SuspendArgs {
+pub struct SnapshotArgs {
     #[command(flatten)]
     pub actor: Named,
     /// When to return
@@ -58,37 +70,95 @@ impl From<Mode> for DurabilityMode {
 }
 
 pub async fn create(api: &Connection, args: CreateArgs) -> Result<Actor> {
-    api.create_actor(&args.actor.to_ref(), template_ref(&args.template, &args.actor)).await
+    args.policy.check()?;
+    let settings = Actor {
+        actor_template: Some(args.actor.resolve(&args.template)),
+        source_tag: args.tag.map(|tag| args.actor.resolve(&tag)),
+        policy: args.policy.over(None),
+        ..Default::default()
+    };
+    api.create_actor_with(&args.actor.to_ref(), settings).await
 }
 
 pub async fn get(api: &Connection, query: Query, output: Output) -> Result<()> {
-    let Some(name) = query.named() else { return output.list(api.actors(query.atespace()).await?) };
-    let actor = api.actor(&name).await?;
-    let crash = actor.status.as_ref().and_then(|status| status.crash.clone());
-    output.one(actor)?;
-    if let (Output::Table, Some(crash)) = (output, crash) {
-        note(format_args!("crashed: {}", crash.message));
+    if let Some(name) = query.named() {
+        return show(api.actor(&name).await?, output);
+    }
+    let actors = api.actors(query.within.atespace()).await?;
+    let delayed: Vec<_> = actors.iter().filter_map(upload_delay).collect();
+    output.list(actors)?;
+    if let (Output::Table, [first, others @ ..]) = (output, &delayed[..]) {
+        note(first);
+        if !others.is_empty() {
+            note(format_args!("other actors whose uploads are delayed: {}", others.len()));
+        }
     }
     Ok(())
 }
 
-pub async fn update(api: &Connection, args: UpdateArgs) -> Result<Actor> {
+/// One actor, and under its table what the columns have no room for.
+pub fn show(actor: Actor, output: Output) -> Result<()> {
+    let status = actor.status.clone().unwrap_or_default();
+    let crash = status.crash.map(|crash| format!("crashed: {}", crash.message));
+    let holds = status.holds.iter().map(|hold| {
+        let end = Timestamp { nanos: 0, ..hold.expire_time.unwrap_or_default() };
+        format!("held awake by {} until {end}", hold.name)
+    });
+    let notes: Vec<_> = crash.into_iter().chain(upload_delay(&actor)).chain(holds).collect();
+    output.one(actor)?;
+    if output == Output::Table {
+        notes.iter().for_each(note);
+    }
+    Ok(())
+}
+
+fn upload_delay(actor: &Actor) -> Option<String> {
+    let error = Some(&actor.status.as_ref()?.upload_error).filter(|error| !error.is_empty())?;
+    let path = calls::path(&calls::reference(&actor.metadata));
+    Some(format!("the upload of {path} is delayed, so its snapshot is only on the node: {error}"))
+}
+
+pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Result<()> {
+    args.policy.check()?;
+    let name = args.actor.to_ref();
+    let template = args.template.as_ref().map(|template| args.actor.resolve(template));
+    let mut moves = false;
+    if let Some(template) = &template {
+        let preview = api.preview_template_change(&name, template).await?;
+        let cost = change::cost(&preview, "its durable directories");
+        let forecast =
+            format!("Moving {} to template {}: {cost}.", calls::path(&name), calls::path(template));
+        if args.dry_run {
+            output.print(&preview, || forecast + "\n")?;
+            note("Nothing was changed. After the move, `hibernal rollback` can undo it.");
+            return Ok(());
+        }
+        moves = api.actor(&name).await?.actor_template.as_ref() != Some(template);
+        if moves {
+            note(forecast);
+        }
+    }
     let change = |actor: &mut Actor| {
-        if let Some(template) = &args.template {
-            actor.actor_template = Some(template_ref(template, &args.actor));
+        if template.is_some() {
+            actor.actor_template.clone_from(&template);
         }
         if let Some(labels) = &args.worker_selector {
             actor.worker_selector = (!labels.is_empty()).then(|| Selector { match_labels: labels.clone() });
         }
+        args.policy.apply(actor);
     };
-    api.update_actor(&args.actor.to_ref(), change).await
+    let updated = api.update_actor(&name, change).await?;
+    if moves {
+        change::note_way_back(&updated);
+    }
+    output.one(updated)
 }
 
 pub fn state(actor: &Actor) -> ActorState {
     actor.status.as_ref().map_or(ActorState::Unspecified, |status| status.state())
 }
 
-fn template_ref(template: &str, actor: &Named) -> ObjectRef {
-    let (atespace, name) = template.split_once('/').unwrap_or((actor.atespace.as_str(), template));
-    ObjectRef { atespace: atespace.into(), name: name.into() }
+/// Oldest first.
+pub fn snapshots(actor: &Actor) -> &[Snapshot] {
+    actor.status.as_ref().map_or(&[], |status| &status.snapshots)
 }

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail};
 use hibernal_api::hibernal::{LogSource, StreamLogsRequest};
 use hibernal_api::names::{ActorKey, Label};
 
-use super::Connection;
 use super::output::emit;
+use super::{Connection, grammar};
 
 #[derive(clap::Args)]
 pub struct LogsArgs {
@@ -36,10 +36,8 @@ enum Source {
 }
 
 pub async fn print(api: &Connection, args: LogsArgs) -> Result<()> {
-    let name = match &args.words[..] {
-        [name] => name,
-        [noun, name] if matches!(noun.as_str(), "actor" | "actors") => name,
-        _ => bail!("logs takes one actor: `logs actor NAME -a ATESPACE`"),
+    let [name] = grammar::after_noun(&args.words) else {
+        bail!("logs takes one actor: `logs actor NAME -a ATESPACE`");
     };
     let actor = ActorKey { atespace: args.atespace, name: name.clone() };
     let source = match args.source {

@@ -65,7 +65,7 @@ impl Resource for ate::ActorTemplate {
 impl Resource for ate::Actor {
     const NOUN: &str = "actor";
     const COLUMNS: &[&str] =
-        &["ATESPACE", "NAME", "TEMPLATE", "STATE", "WORKER POD", "WORKER IP", "VERSION", "AGE"];
+        &["ATESPACE", "NAME", "TEMPLATE", "STATE", "WORKER POD", "WORKER IP", "VERSION", "AGE", "TIER"];
     type List = ate::ListActorsResponse;
 
     fn metadata(&self) -> Option<&ResourceMetadata> {
@@ -87,6 +87,34 @@ impl Resource for ate::Actor {
             worker.map_or(NONE, |worker| &worker.worker_pod).into(),
             worker.and_then(|worker| worker.worker_pod_ips.first()).map_or(NONE, |ip| ip).into(),
             version.to_string(),
+            age(self),
+            bare(self.status.as_ref().map(ate::ActorStatus::tier).unwrap_or_default().as_str_name()),
+        ]
+    }
+}
+
+impl Resource for ate::Tag {
+    const NOUN: &str = "tag";
+    const COLUMNS: &[&str] = &["ATESPACE", "NAME", "SCOPE", "SOURCE ACTOR", "FIDELITY", "AGE"];
+    type List = ate::ListTagsResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(tags: Vec<Self>) -> Self::List {
+        Self::List { tags, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let ate::ObjectRef { atespace, name } = calls::reference(&self.metadata);
+        let snapshot = self.status.clone().and_then(|status| status.snapshot).unwrap_or_default();
+        vec![
+            atespace,
+            name,
+            bare(self.scope().as_str_name()),
+            self.source_actor.as_ref().map_or(NONE, |actor| &actor.name).into(),
+            bare(snapshot.fidelity().as_str_name()),
             age(self),
         ]
     }
@@ -131,6 +159,11 @@ pub fn render(columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> 
     rows.iter().map(line).collect()
 }
 
+/// The last word of an enum value's name: `RESIDENT` for `TIER_RESIDENT`.
+pub fn bare(name: &str) -> String {
+    name.rsplit('_').next().filter(|word| *word != "UNSPECIFIED").unwrap_or(NONE).into()
+}
+
 /// The start of the first line.
 fn shorten(message: &str) -> String {
     let message = message.trim_end();
@@ -139,9 +172,12 @@ fn shorten(message: &str) -> String {
 }
 
 fn age(resource: &impl Resource) -> String {
-    let created = resource.metadata().and_then(|metadata| SystemTime::try_from(metadata.create_time?).ok());
-    let Some(created) = created else { return NONE.into() };
-    match created.elapsed().unwrap_or_default().as_secs() {
+    since(resource.metadata().and_then(|metadata| metadata.create_time))
+}
+
+pub fn since(time: Option<prost_types::Timestamp>) -> String {
+    let Some(Ok(time)) = time.map(SystemTime::try_from) else { return NONE.into() };
+    match time.elapsed().unwrap_or_default().as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds @ ..172_800 => format!("{}h", seconds / 3600),

@@ -78,7 +78,7 @@ fn read_valid(args: &CreateArgs, preview: bool) -> Result<Vec<Document<ActorTemp
 pub async fn get(api: &Connection, query: Query, output: Output) -> Result<()> {
     match query.named() {
         Some(name) => output.one(api.template(&name).await?),
-        None => output.list(api.templates(query.atespace()).await?),
+        None => output.list(api.templates(query.within.atespace()).await?),
     }
 }
 

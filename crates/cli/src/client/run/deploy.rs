@@ -8,12 +8,18 @@ use tonic::Code;
 use super::plan;
 use crate::client::calls::{self, unless};
 use crate::client::output::{explain, note};
-use crate::client::{Connection, actor, template};
+use crate::client::policy::PolicyArgs;
+use crate::client::{Connection, actor, change, template};
 
 /// A request may wake the actor between its suspend and its update.
 const SWITCH_ATTEMPTS: usize = 20;
 
-pub async fn deploy(api: &Connection, key: &ActorKey, template: ActorTemplate) -> Result<Actor> {
+pub async fn deploy(
+    api: &Connection,
+    key: &ActorKey,
+    template: ActorTemplate,
+    policy: PolicyArgs,
+) -> Result<Actor> {
     let existing = unless(Code::NotFound, api.actor(&key.to_ref()).await)?;
     let previous = existing.and_then(|actor| actor.actor_template);
     ensure!(
@@ -24,6 +30,7 @@ pub async fn deploy(api: &Connection, key: &ActorKey, template: ActorTemplate) -
         api,
         key,
         template: calls::reference(&template.metadata),
+        policy,
         made_atespace: false,
         made_actor: false,
     };
@@ -43,6 +50,7 @@ struct Deployment<'a> {
     api: &'a Connection,
     key: &'a ActorKey,
     template: ObjectRef,
+    policy: PolicyArgs,
     made_atespace: bool,
     made_actor: bool,
 }
@@ -51,6 +59,10 @@ impl Deployment<'_> {
     async fn roll_out(&mut self, template: ActorTemplate, previous: Option<&ObjectRef>) -> Result<Actor> {
         let (api, key, actor) = (self.api, self.key, self.key.to_ref());
         if previous == Some(&self.template) {
+            let old = api.actor(&actor).await?.policy;
+            if self.policy.over(old) != old {
+                api.update_actor(&actor, |actor| self.policy.apply(actor)).await?;
+            }
             self.revert_if_crashed().await?;
             return api.resume(&actor).await;
         }
@@ -59,28 +71,33 @@ impl Deployment<'_> {
             .context("cannot create the template")?;
         template::wait_for_golden(api, &self.template).await?;
         if previous.is_some() {
-            note(format_args!("Redeploying {key}: /data is kept; its memory and other files start afresh."));
-            self.switch_template().await?;
+            let preview = api.preview_template_change(&actor, &self.template).await?;
+            note(format_args!("Redeploying {key}: {}.", change::cost(&preview, "/data")));
+            change::note_way_back(&self.switch_template().await?);
         } else {
-            api.create_actor(&actor, self.template.clone()).await?;
+            let mut settings = Actor::default();
+            self.configure(&mut settings);
+            api.create_actor_with(&actor, settings).await?;
             self.made_actor = true;
         }
         api.resume(&actor).await
     }
 
-    async fn switch_template(&self) -> Result<()> {
+    fn configure(&self, actor: &mut Actor) {
+        actor.actor_template = Some(self.template.clone());
+        self.policy.apply(actor);
+    }
+
+    async fn switch_template(&self) -> Result<Actor> {
         let actor = self.key.to_ref();
         let attempt = async || {
             self.revert_if_crashed().await?;
             self.api.suspend(&actor, DurabilityMode::Asynchronous).await?;
-            self.api
-                .update_actor(&actor, |actor| actor.actor_template = Some(self.template.clone()))
-                .await
-                .map(drop)
+            self.api.update_actor(&actor, |actor| self.configure(actor)).await
         };
         for _ in 1..SWITCH_ATTEMPTS {
-            if unless(Code::FailedPrecondition, attempt().await)?.is_some() {
-                return Ok(());
+            if let Some(moved) = unless(Code::FailedPrecondition, attempt().await)? {
+                return Ok(moved);
             }
         }
         attempt().await

@@ -12,6 +12,7 @@ use hibernal_api::names::{ActorKey, Label};
 use hibernal_api::quantity;
 
 use super::output::note;
+use super::policy::PolicyArgs;
 use super::{Connection, Output};
 use image::Source;
 
@@ -42,9 +43,12 @@ pub struct RunArgs {
     /// Replaces the image's CMD
     #[arg(last = true, value_name = "CMD")]
     command: Vec<String>,
+    #[command(flatten)]
+    policy: PolicyArgs,
 }
 
 pub async fn run(api: &Connection, args: RunArgs, output: Output) -> Result<()> {
+    args.policy.check()?;
     let gateway = api.config().gateway_url()?;
     let source = Source::of(&args.image)?;
     let name = args.name.clone().or_else(|| source.name()).context("cannot name the actor; give --name")?;
@@ -53,7 +57,8 @@ pub async fn run(api: &Connection, args: RunArgs, output: Output) -> Result<()> 
     let image = source.obtain(api, &actor.name).await?;
     let exposed = image.exposed_ports.iter().filter_map(|&port| u16::try_from(port).ok()).min();
     let port = args.port.map(NonZeroU16::get).or(exposed);
-    let running = deploy::deploy(api, &actor, plan::template(&actor, image.reference, port, &args)).await?;
+    let template = plan::template(&actor, image.reference, port, &args);
+    let running = deploy::deploy(api, &actor, template, args.policy).await?;
 
     let (url, headers) = route(&gateway, &actor, port);
     output.print(&running, || format!("{url}\n"))?;

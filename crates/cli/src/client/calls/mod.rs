@@ -1,5 +1,8 @@
 //! API calls as the verbs want them: whole lists, retries, and errors that say what was tried.
 
+mod additions;
+mod tags;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -72,7 +75,11 @@ impl Connection {
     }
 
     pub async fn create_actor(&self, actor: &ObjectRef, template: ObjectRef) -> Result<Actor> {
-        let new = Actor { metadata: metadata(actor), actor_template: Some(template), ..Default::default() };
+        self.create_actor_with(actor, Actor { actor_template: Some(template), ..Default::default() }).await
+    }
+
+    pub async fn create_actor_with(&self, actor: &ObjectRef, settings: Actor) -> Result<Actor> {
+        let new = Actor { metadata: metadata(actor), ..settings };
         let reply = self.control().create_actor(ate::CreateActorRequest { actor: Some(new) }).await;
         Ok(reply.with_context(|| cannot("create actor", actor))?.into_inner())
     }
