@@ -18,11 +18,13 @@ import pytest
 from google.protobuf.json_format import MessageToJson, ParseDict
 
 from rig.actor import Actor
-from rig.api import ate, names
+from rig.api import ate, names, policy
 from rig.atespace import SHELL, unique
 from rig.layouts import derive
 from rig.paths import BINARY, IMAGES
+from rig.runsc import GatedRunsc
 from rig.server import up_command
+from rig.stores import Directory
 from rig.waiting import PATIENCE, until
 
 STATIC = IMAGES / "static"
@@ -107,7 +109,8 @@ def test_an_actors_life(server, space, cli):
 
     template = f"shared/{server.shell_template.metadata.name}"
     [row] = table(cli(f"create actor alice --template {template}"))
-    assert list(row) == ["ATESPACE", "NAME", "TEMPLATE", "STATE", "WORKER POD", "WORKER IP", "VERSION", "AGE"]
+    upstream = ["ATESPACE", "NAME", "TEMPLATE", "STATE", "WORKER POD", "WORKER IP", "VERSION", "AGE"]
+    assert list(row) == [*upstream, "TIER"]
     assert list(row.values())[:5] == [space.name, "alice", template, "ACTOR_STATE_SUSPENDED", "<none>"]
     actor = Actor(server, server.api.GetActor(actor=space.named("alice")))
 
@@ -176,6 +179,204 @@ def test_workers(server, space, actor, cli):
     [row] = table(cli("top workers"))
     assert re.fullmatch(r"[1-9]\d*/1000", row["ACTORS"])
     assert int(row["MEMORY ALLOCATED"].split("Mi")[0]) >= 512
+
+
+# Snapshots, tags, tiers and policies
+
+
+def column(done, name):
+    return [row[name] for row in table(done)]
+
+
+def follow_the_way_back(server, done):
+    program, *words = re.search(r"To undo it: (.*)", done.stderr)[1].split()
+    assert program == "hibernal"
+    server.cli(*words)
+
+
+def test_checkpoints_are_listed_and_rolled_back_to(actor, cli):
+    cli(f"update actor {actor.name} --keep-snapshots 2")
+    for count in (1, 2):
+        assert actor.count() == count
+        assert column(cli(f"checkpoint actor {actor.name} --mode sync"), "TIER") == ["RUNNING"]
+    older, newer = table(cli(f"get snapshots {actor.name}"))
+    assert list(older.values())[:4] == ["2", "MEMORY", "COMPLETED", "ACTOR"]
+    assert re.fullmatch(r"[\d.]+ [KM]iB", newer["ADDED"])
+    listed = ParseDict(json.loads(cli(f"get snapshots {actor.name} -o json").stdout), ate.ActorStatus())
+    assert listed.snapshots == actor.status.snapshots
+
+    gone = cli(f"rollback actor {actor.name} --generation 1", check=False)
+    assert_failed(gone, "cannot roll back actor", "generation")
+    assert column(cli(f"rollback actor {actor.name} --generation 2"), "STATE") == ["ACTOR_STATE_SUSPENDED"]
+    assert_failed(cli(f"checkpoint actor {actor.name}", check=False), "cannot checkpoint actor")
+    assert actor.count() == 2
+
+
+def test_fork_names_its_clones_in_three_ways(space, cli):
+    assert space.actor(name="a").count() == 1
+    assert column(cli("fork a --count 2"), "NAME") == ["a-1", "a-2"]
+    assert column(cli("fork actor a --count 1 --prefix try"), "NAME") == ["try-1"]
+    assert column(cli("fork actor a x y"), "NAME") == ["x", "y"]
+    assert [find(space, name).count() for name in ("a-2", "y", "a")] == [2, 2, 2]
+
+    assert_failed(cli("fork a z x", check=False), "cannot fork actor", "/x", "exists")
+    for line in ("fork a", "fork actor a", "fork a z --count 2"):
+        assert_failed(cli(line, check=False), "either --count or")
+    assert_failed(cli("fork a --count 1001", check=False), "1000", status=2)
+    assert len(table(cli("get actors"))) == 6
+
+
+def test_a_tags_life(server, space, actor, cli):
+    assert actor.count() == 1
+    actor.suspend()
+    [row] = table(cli(f"create tag one --actor {actor.name}"))
+    assert list(row.values())[:5] == [space.name, "one", "ATESPACE", actor.name, "MEMORY"]
+    assert column(cli(f"create tag two --actor {actor.name} --scope published"), "SCOPE") == ["PUBLISHED"]
+    assert column(cli("get tags"), "NAME") == column(cli("get tag two one"), "NAME") == ["one", "two"]
+    assert json.loads(cli("get tag one -o json").stdout)["scope"] == "TAG_SCOPE_ATESPACE"
+    assert {space.name, "shared"} <= set(column(server.cli("get", "tags", "-A"), "ATESPACE"))
+
+    template, name = server.shell_template.metadata.name, unique("clone")
+    elsewhere = [
+        "create",
+        "actor",
+        name,
+        "-a",
+        "shared",
+        "--template",
+        template,
+        "--tag",
+        f"{space.name}/one",
+    ]
+    assert_failed(server.cli(*elsewhere, check=False), "publish")
+    assert column(cli("update tag one --scope published"), "SCOPE") == ["PUBLISHED"]
+    server.cli(*elsewhere)
+    find(server.shared, name).delete()
+
+    cli(f"create actor clone --template shared/{template} --tag one")
+    assert cli("delete tag one").stdout == 'tag "one" deleted\n'
+    assert_failed(cli("get tag one two", check=False), f"cannot get tag {space.name}/one")
+    assert find(space, "clone").count() == 2
+
+
+def test_an_actor_goes_down_the_tiers(actor, cli):
+    def tier(verb, flags=""):
+        [after] = column(cli(f"{verb} actor {actor.name} {flags}"), "TIER")
+        assert column(cli("get actors"), "TIER") == [after]
+        return after
+
+    assert (tier("resume"), actor.count(), tier("freeze"), actor.count()) == ("RUNNING", 1, "FROZEN", 2)
+    assert_failed(cli(f"evict actor {actor.name} --to local", check=False), "cannot evict actor", "suspend")
+    assert tier("suspend", "--mode sync") == "RESIDENT"
+    assert_failed(cli(f"freeze actor {actor.name}", check=False), "cannot freeze actor")
+    for target in ("local", "packed", "remote"):
+        assert tier("evict", f"--to {target}") == target.upper()
+    assert actor.count() == 3
+
+
+def test_a_hold_wakes_an_actor_and_keeps_it_awake(actor, cli):
+    assert "held awake by cli until 20" in cli(f"hold actor {actor.name} --for 1h").stderr
+    cli(f"hold actor {actor.name} --for 1h30m --name build")
+    cli(f"update actor {actor.name} --suspend-after 100ms")
+    cli(f"hold actor {actor.name} --for 0s")
+    assert re.fullmatch(r"held awake by build until \S+:\d\dZ\n", cli(f"get actor {actor.name}").stderr)
+    assert actor.state == "RUNNING"
+    cli(f"hold actor {actor.name} --for 0s --name build")
+    actor.wait_for("SUSPENDED")
+    assert_failed(cli(f"hold actor {actor.name} --for 2d", check=False), "1day")
+
+
+def test_policy_flags_change_only_what_they_name(server, space, cli):
+    flags = (
+        "--freeze-after 1m --suspend-after 1h30m --delete-after 7d --checkpoint-every 10m --keep-snapshots 3"
+    )
+    cli(f"create actor a --template shared/{server.shell_template.metadata.name} {flags}")
+    actor = find(space, "a")
+    kept = {"delete_after": 7 * 86400, "checkpoint_every": 600}
+    assert actor.get().policy == ate.Policy(
+        **policy(freeze_after=60, suspend_after=5400, keep_snapshots=3, **kept)
+    )
+    cli(
+        "update actor a --freeze-after 0s --suspend-after inherit --keep-snapshots inherit --on-crash recover"
+    )
+    assert actor.get().policy == ate.Policy(**policy(freeze_after=0, **kept), on_crash="ON_CRASH_RECOVER")
+
+    assert_failed(cli("update actor a --suspend-after 30", check=False), "write 30s", status=2)
+    assert_failed(cli("update actor a --delete-after 5ms", check=False), "--delete-after: is 5ms")
+    assert_failed(cli("update actor a --keep-snapshots 15", check=False), "--keep-snapshots: is 15")
+
+
+def test_a_template_change_says_what_it_loses_and_how_to_undo_it(server, space, actor, cli):
+    bigger = space.template(golden=False, limits={"memory_bytes": 1 << 30}).metadata.name
+    move = f"update actor {actor.name} --template {bigger}"
+    actor.mark("old")
+    before = actor.get().metadata.version
+    forecast = cli(f"{move} --dry-run").stdout
+    assert "keeps all its files, but loses its memory, as its limits have changed" in forecast
+    assert json.loads(cli(f"{move} --dry-run -o json").stdout)["fidelity"] == "SNAPSHOT_FIDELITY_ROOTFS"
+    assert actor.get().metadata.version == before
+
+    other_volumes = space.template(space.shell(volume_mounts=[]), volumes=[], golden=False).metadata.name
+    assert_failed(
+        cli(f"update actor {actor.name} --template {other_volumes} --dry-run", check=False), "volume"
+    )
+
+    actor.suspend()
+    done = cli(move)
+    assert done.stderr.startswith(forecast)
+    assert actor.marks() == ["", "old", "old"]
+    actor.mark("new")
+    actor.suspend()
+    follow_the_way_back(server, done)
+    assert actor.marks() == ["old"] * 3
+
+
+def test_get_actor_reports_a_delayed_upload(start_server, tmp_path):
+    store = Directory(tmp_path / "store")
+    server = start_server("--storage", store.url)
+    actors = [server.shared.actor(name=name) for name in "ab"]
+    with store.outage():
+        for actor in actors:
+            actor.resume()
+            actor.suspend()
+        until(lambda: all(actor.status.upload_error for actor in actors), "the uploads to fail")
+        one, listed = (server.cli("get", "actor", *name, "-a", "shared").stderr for name in (["b"], []))
+        assert re.fullmatch(r"the upload of shared/b is delayed.*Read-only file system.*\n", one)
+        assert re.fullmatch(r"the upload of shared/. is delayed.*\nother actors .*: 1\n", listed)
+        assert column(server.cli("get", "snapshots", "a", "-a", "shared"), "STORAGE")[-1] == "PENDING"
+    for actor in actors:
+        actor.wait_for_upload()
+    assert server.cli("get", "actors", "-A").stderr == ""
+
+
+def test_rotating_the_key_names_the_file_to_back_up(server, actor):
+    actor.mark("kept")
+    actor.suspend_to("REMOTE")
+    keys = server.data_dir / "snapshot.keys"
+    before = keys.read_bytes()
+    done = server.cli("rotate", "key")
+    assert re.fullmatch(r"key rotated; .*: [1-9]\d*\n", done.stdout)
+    assert f"Back up {keys} " in done.stderr
+    assert keys.read_bytes() != before
+    assert actor.marks() == ["kept"] * 3
+
+
+def test_an_old_runtime_is_listed_and_deleted(start_server, tmp_path):
+    def kept():
+        rows = table(server.cli("get", "runtimes"))
+        return {row["CURRENT"]: row for row in rows if row["NAME"].startswith("runsc-")}
+
+    server = start_server()
+    server.shared.template()
+    server.flags = ("--runsc", GatedRunsc(tmp_path).path)
+    server.restart()
+    old, current = kept()["no"], kept()["yes"]
+    assert (old["SNAPSHOTS"], current["SNAPSHOTS"]) == ("1", "0")
+    assert_failed(server.cli("delete", "runtime", current["NAME"], check=False), "cannot delete runtime")
+    assert_failed(server.cli("delete", "runtime", "runsc", check=False), "get runtimes")
+    done = server.cli("delete", "runtime", old["NAME"])
+    assert (done.stdout, kept()) == (f'runtime "{old["NAME"]}" deleted\n', {"yes": current})
+    assert "without their memory: 1" in done.stderr
 
 
 # Reaching the server
@@ -414,7 +615,7 @@ def test_run_takes_an_imported_tag_and_its_flags(server, space, run):
     assert template.resources.limits == ate.Resources(cpu_millicores=500, memory_bytes=256 << 20)
 
 
-def test_run_again_redeploys_and_keeps_data(space, run):
+def test_run_again_redeploys_and_keeps_files(space, run):
     def deploy(version, setup="", **options):
         return run(STATIC, "--name", "app", "-e", f"VERSION={version}", *SERVE_SHELL[:-1], setup, **options)
 
@@ -428,14 +629,36 @@ def test_run_again_redeploys_and_keeps_data(space, run):
     assert (actor.count(), len(templates(space))) == (12, 1)
 
     done = deploy(2)
-    assert (done.stdout, "Redeploying" in done.stderr) == (url, True)
-    assert actor.sh("echo $VERSION $count $(cat /data/file) $(ls /tmp)") == "2 kept"
+    assert (done.stdout, "keeps all its files, but loses its memory" in done.stderr) == (url, True)
+    assert actor.sh("echo $VERSION $count $(cat /data/file) $(ls /tmp)") == "2 kept file"
     assert (actor.get().metadata.uid, len(templates(space))) == (actor.uid, 1)
 
     actor.send("exit 1")
     actor.wait_for("CRASHED")
     assert "crashed" in deploy(2).stderr
     assert actor.sh("echo $VERSION $(cat /data/file)") == "2 kept"
+
+
+def test_a_new_image_keeps_only_data_and_can_be_undone(server, space, run, tmp_path):
+    run(STATIC, "--name", "app", *SERVE_SHELL)
+    actor = find(space, "app")
+    actor.mark("old")
+    done = run(derive(tmp_path / "next", script="touch new"), "--name", "app", *SERVE_SHELL)
+    assert "keeps /data, but loses its memory and other files, as its image has changed" in done.stderr
+    assert actor.marks() == ["", "", "old"]
+    follow_the_way_back(server, done)
+    assert actor.marks() == ["old"] * 3
+    assert "Redeploying" not in run(STATIC, "--name", "app", *SERVE_SHELL).stderr
+    assert actor.marks() == ["old"] * 3
+
+
+def test_run_with_another_policy_restarts_nothing(space, run):
+    run(STATIC, "--name", "app", "--keep-snapshots", "2", *SERVE_SHELL)
+    actor = find(space, "app")
+    count, kernel = actor.count(), actor.kernel_pid
+    assert "Redeploying" not in run(STATIC, "--name", "app", "--suspend-after", "1h", *SERVE_SHELL).stderr
+    assert actor.get().policy == ate.Policy(**policy(keep_snapshots=2, suspend_after=3600))
+    assert (actor.count(), actor.kernel_pid) == (count + 1, kernel)
 
 
 def test_a_first_run_that_fails_leaves_nothing(server):
@@ -451,6 +674,7 @@ def test_run_refuses_what_it_cannot_use(space, run, tmp_path):
     assert_failed(run(STATIC, "--name", "mine", check=False), "was not made by `run`")
     assert_failed(run(STATIC, "--cpu", "0", check=False), "above 0", status=2)
     assert_failed(run(STATIC, "-e", "=value", check=False), "KEY=VALUE", status=2)
+    assert_failed(run(STATIC, "--freeze-after", "1ms", check=False), "--freeze-after: is 1ms")
     assert_failed(run("./missing", check=False), "cannot find ./missing")
     assert_failed(run(tmp_path, check=False), "no Dockerfile")
     with socket.socket() as closed:

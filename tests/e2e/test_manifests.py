@@ -109,6 +109,13 @@ def test_values_reach_the_server_as_typed(meaning, sample):
     assert [variable["value"] for variable in template["containers"][0]["env"]] == values
 
 
+def test_durations_are_written_as_people_write_them(meaning, sample):
+    policy = "policy: {freezeAfter: 250ms, suspendAfter: 1h30m, deleteAfter: 7d}\n"
+    [template] = meaning(sample + policy)
+    assert template["policy"] == {"freezeAfter": "0.250s", "suspendAfter": "5400s", "deleteAfter": "604800s"}
+    assert meaning(f"{sample}policy: {json.dumps(template['policy'])}\n") == [template]
+
+
 def test_standard_input(server, space, sample):
     done = server.cli("create", "actor-template", "-f", "-", input=sample + "colour: red\n", check=False)
     assert_refused(done, space, "<stdin>:", "colour")
@@ -121,6 +128,8 @@ def test_standard_input(server, space, sample):
         ("wakeupProbe:", "wakeupProb:", "containers[0].wakeupProb", "did you mean wakeupProbe?"),
         ("  atespace:", "  namespace:", "metadata.namespace", "did you mean atespace?"),
         ("resources:", "kind: ActorTemplate\nresources:", "kind", "not a Kubernetes object"),
+        ("resources:", "policy: {suspendAfter: 30}\nresources:", "policy.suspendAfter", "write 30s"),
+        ("resources:", "policy: {deleteAfter: 5ms}\nresources:", "policy.deleteAfter", "1s to 10years"),
         ("name: counter", "name: My_Counter", "metadata.name", "use a-z, 0-9"),
         ("port: 80", "port: http", "containers[0].wakeupProbe.httpGet.port", "digits only"),
         ("port: 80", "port: 80000", "containers[0].wakeupProbe.httpGet.port", "from 1 to 65535"),
