@@ -1,37 +1,49 @@
 //! `hibernal bench`: measures Hibernal and a baseline in turn. docs/performance.md gives the method.
 
+mod archive;
+mod bucket;
+mod density;
+mod fork;
 mod http;
 mod image;
 mod ingress;
 mod machine;
+mod population;
 mod processes;
 mod report;
 mod scratch;
 mod server;
 mod starts;
 mod stock;
+mod stored;
+mod suspend;
+mod trial;
+mod wakes;
 mod workload;
 
-use std::path::PathBuf;
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::bucket::Bucket;
 use self::report::{Report, Sample};
 use self::scratch::Scratch;
+use self::trial::Trial;
 use self::workload::Workload;
 use crate::client::Output;
 use crate::client::output::{explain, note};
 
 #[derive(clap::Args)]
 pub struct BenchArgs {
-    /// What to measure [default: everything]
+    /// What to measure [default: everything but density]
     #[arg(value_enum, value_name = "CASE")]
     cases: Vec<Case>,
-    /// What runs in the actors of new, burst and wake-local [default: each in turn]
+    /// What runs in the actors of new, burst, fork, suspend and the wakes [default: each in turn]
     #[arg(long = "workload", value_enum, value_delimiter = ',', value_name = "NAME")]
     workloads: Vec<Workload>,
     /// The directory of OCI layouts that scripts/images makes
@@ -43,6 +55,12 @@ pub struct BenchArgs {
     /// Samples on each side [default: 1 to 10, by case]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     samples: Option<u16>,
+    /// How many suspended actors density makes [default: 10000]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    actors: Option<u32>,
+    /// SeaweedFS's program, which is the S3 of suspend and wake-remote
+    #[arg(long, value_name = "PATH", env = "WEED")]
+    weed: Option<PathBuf>,
     /// Run each case once and small, only to see that it works
     #[arg(long)]
     tiny: bool,
@@ -55,13 +73,33 @@ enum Case {
     New,
     /// Many new actors at once, until all reply
     Burst,
+    /// A request to a frozen actor
+    WakeFrozen,
+    /// A request to a suspended actor that is still in memory
+    WakeResident,
     /// A request to an actor suspended on this machine's disk
     WakeLocal,
+    /// A request to an actor that is only in S3
+    WakeRemote,
+    /// A synchronous suspend to S3, second and later
+    Suspend,
+    /// The bytes stored for an actor after 50 requests
+    Stored,
+    /// Many clones of a running actor, until all reply
+    Fork,
     /// Importing and unpacking an image of many layers
     Image,
     /// Requests and bulk data through the gateway
     Ingress,
+    /// Very many idle actors, and what the server then costs; takes most of an hour
+    Density,
 }
+
+/// These share a server for each workload, with its snapshots in a directory.
+const DIRECTORY_CASES: [Case; 6] =
+    [Case::New, Case::WakeFrozen, Case::WakeResident, Case::WakeLocal, Case::Burst, Case::Fork];
+/// These share one with its snapshots in S3.
+const BUCKET_CASES: [Case; 2] = [Case::Suspend, Case::WakeRemote];
 
 pub fn run(args: BenchArgs, output: Output) -> Result<()> {
     ensure!(
@@ -98,6 +136,10 @@ fn interruption() -> Result<impl Future<Output = ()>> {
     })
 }
 
+fn tier_name(tier: impl Debug) -> String {
+    format!("{tier:?}").to_lowercase()
+}
+
 struct Bench {
     args: BenchArgs,
     scratch: Scratch,
@@ -106,13 +148,20 @@ struct Bench {
 
 impl Bench {
     async fn measure(&self) -> Result<()> {
-        let starts = [Case::New, Case::Burst, Case::WakeLocal].into_iter().any(|case| self.wants(case));
-        let workloads = if starts { self.workloads() } else { &[] };
-        for workload in workloads.iter().chain(self.wants(Case::Ingress).then_some(&Workload::Static)) {
-            workload.layout(&self.args.images)?;
+        self.check_inputs()?;
+        for &workload in self.workloads() {
+            if self.wants_any(&DIRECTORY_CASES) {
+                self.measure_with_directory(workload).await?;
+                self.scratch.clear().await?;
+            }
+            if self.wants_any(&BUCKET_CASES) {
+                self.measure_with_bucket(workload).await?;
+                self.scratch.clear().await?;
+            }
         }
-        for &workload in workloads {
-            starts::measure(self, workload).await?;
+        if self.wants(Case::Stored) {
+            stored::measure(&Trial::start(self, Workload::Python, None).await?).await?;
+            self.scratch.clear().await?;
         }
         if self.wants(Case::Image) {
             image::measure(self).await?;
@@ -120,11 +169,80 @@ impl Bench {
         if self.wants(Case::Ingress) {
             ingress::measure(self).await?;
         }
+        if self.wants(Case::Density) {
+            density::measure(self).await?;
+        }
         Ok(())
     }
 
+    async fn measure_with_directory(&self, workload: Workload) -> Result<()> {
+        let mut trial = Trial::start(self, workload, None).await?;
+        if self.wants(Case::New) {
+            starts::new(&trial).await?;
+        }
+        if self.wants(Case::WakeFrozen) {
+            wakes::frozen(&trial).await?;
+        }
+        if self.wants(Case::WakeResident) {
+            wakes::resident(&trial).await?;
+        }
+        if self.wants(Case::WakeLocal) {
+            wakes::local(&trial).await?;
+        }
+        // These two come last, because pools follow demand.
+        if self.wants(Case::Burst) {
+            starts::burst(&trial).await?;
+        }
+        if self.wants(Case::Fork) {
+            fork::measure(&mut trial).await?;
+        }
+        Ok(())
+    }
+
+    async fn measure_with_bucket(&self, workload: Workload) -> Result<()> {
+        let bucket = Bucket::start(self).await?;
+        let trial = Trial::start(self, workload, Some(&bucket)).await?;
+        if self.wants(Case::Suspend) {
+            suspend::measure(&trial, &bucket).await?;
+        }
+        if self.wants(Case::WakeRemote) {
+            wakes::remote(&trial, &bucket).await?;
+        }
+        Ok(())
+    }
+
+    /// So that a long run does not fail near its end.
+    fn check_inputs(&self) -> Result<()> {
+        for (cases, workloads) in [
+            (&DIRECTORY_CASES[..], self.workloads()),
+            (&BUCKET_CASES, self.workloads()),
+            (&[Case::Stored, Case::Density], &[Workload::Python]),
+            (&[Case::Ingress], &[Workload::Static]),
+        ] {
+            if self.wants_any(cases) {
+                workloads.iter().try_for_each(|workload| workload.layout(&self.args.images).map(drop))?;
+            }
+        }
+        if self.wants_any(&BUCKET_CASES) {
+            self.weed()?;
+        }
+        Ok(())
+    }
+
+    fn weed(&self) -> Result<&Path> {
+        let weed = self.args.weed.as_deref().filter(|weed| weed.is_file());
+        weed.context("suspend and wake-remote need SeaweedFS; give the path of `weed` with --weed, or use scripts/bench")
+    }
+
     fn wants(&self, case: Case) -> bool {
-        self.args.cases.is_empty() || self.args.cases.contains(&case)
+        match self.args.cases.as_slice() {
+            [] => case != Case::Density || self.args.tiny,
+            named => named.contains(&case),
+        }
+    }
+
+    fn wants_any(&self, cases: &[Case]) -> bool {
+        cases.iter().any(|case| self.wants(*case))
     }
 
     fn workloads(&self) -> &[Workload] {

@@ -56,6 +56,23 @@ pub fn cpu_time(leader: &Child) -> Result<Duration> {
     Ok(Duration::from_secs_f64(ticks as f64 / TICKS_PER_SECOND))
 }
 
+pub fn resident_bytes(process: &Child) -> Result<u64> {
+    let status =
+        fs::read_to_string(format!("/proc/{}/status", process.id().context("the process has ended")?))?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    Ok(kibibytes.context("the process has ended")?.trim().parse::<u64>()? << 10)
+}
+
+/// Asks a process to end, and waits until it has.
+pub async fn terminate(process: &mut Child) -> Result<()> {
+    let pid = process.id().and_then(|id| Pid::from_raw(id.cast_signed())).context("it had ended")?;
+    process::kill_process(pid, Signal::TERM)?;
+    let ended = tokio::time::timeout(END_TIMEOUT, reaping_orphans(async { Ok(process.wait().await?) }));
+    let status = ended.await.context("it does not end")??;
+    ensure!(status.success(), "it failed ({status})");
+    Ok(())
+}
+
 /// Sandboxes outlive the `runsc` that made them, and `runsc delete` waits until they are reaped.
 pub fn adopt_orphans() -> io::Result<()> {
     let _ = INHERITED.set(children()?.iter().map(|child| child.pid).collect());

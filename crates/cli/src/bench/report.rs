@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
+use std::time::Instant;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -13,6 +14,7 @@ use super::machine::Machine;
 use crate::client::Output;
 use crate::client::output::emit;
 
+pub const NO_SLOWER: f64 = 1.0;
 /// How many times its p50 Hibernal's p95 may be.
 const MAX_SPREAD: f64 = 2.0;
 
@@ -29,8 +31,23 @@ pub struct Sample {
     pub pool_bytes: Option<u64>,
 }
 
+impl Sample {
+    /// In kibibytes. A size does not depend on how busy the machine is.
+    pub fn of_size(bytes: u64) -> Self {
+        Self { value: bytes as f64 / 1024.0, idle: true, ..Self::default() }
+    }
+
+    /// Gives it the milliseconds that `work` takes.
+    pub async fn time<T>(self, work: impl Future<Output = Result<T>>) -> Result<Self> {
+        let started = Instant::now();
+        work.await?;
+        Ok(Self { value: started.elapsed().as_secs_f64() * 1e3, ..self })
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Unit {
+    Kibibytes,
     Milliseconds,
     Microseconds,
     RequestsPerSecond,
@@ -40,6 +57,7 @@ pub enum Unit {
 impl Unit {
     fn symbol(self) -> &'static str {
         match self {
+            Self::Kibibytes => "KiB",
             Self::Milliseconds => "ms",
             Self::Microseconds => "µs",
             Self::RequestsPerSecond => "requests/s",
@@ -50,7 +68,7 @@ impl Unit {
     /// Turns a value into one of which less is better.
     fn cost(self, value: f64) -> f64 {
         match self {
-            Self::Milliseconds | Self::Microseconds => value,
+            Self::Kibibytes | Self::Milliseconds | Self::Microseconds => value,
             Self::RequestsPerSecond | Self::MebibytesPerSecond => value.recip(),
         }
     }
@@ -120,20 +138,57 @@ struct Figure {
 
 impl Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let case = self.case.to_possible_value().ok_or(fmt::Error)?;
-        writeln!(f, "{}: {} ({})", case.get_name(), self.subject, self.unit)?;
+        writeln!(f, "{}: {} ({})", self.case, self.subject, self.unit)?;
         for series in [&self.hibernal, &self.baseline].into_iter().chain(&self.direct) {
             writeln!(f, "  {series}")?;
         }
         write!(f, "  ratio {:.2}x", self.ratio)?;
         if let Some((target, met)) = self.target.zip(self.met) {
-            write!(f, ", target {target}x: {}", if met { "met" } else { "MISSED" })?;
+            write!(f, ", target {target}x: {}", verdict(met))?;
         }
         if !self.steady {
             write!(f, " (p95 is over {MAX_SPREAD} times p50)")?;
         }
         writeln!(f)
     }
+}
+
+/// A figure that has no baseline.
+#[derive(Serialize)]
+pub struct Reading {
+    case: Case,
+    subject: String,
+    value: f64,
+    unit: &'static str,
+    /// What the value must stay under.
+    limit: Option<f64>,
+    met: Option<bool>,
+}
+
+impl Reading {
+    pub fn new(case: Case, subject: String, value: f64, unit: &'static str, limit: Option<f64>) -> Self {
+        Self { case, subject, value, unit, limit, met: limit.map(|limit| value < limit) }
+    }
+}
+
+impl Display for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}\n  {:.2} {}", self.case, self.subject, self.value, self.unit)?;
+        if let Some((limit, met)) = self.limit.zip(self.met) {
+            write!(f, ", target under {limit}: {}", verdict(met))?;
+        }
+        writeln!(f)
+    }
+}
+
+impl Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "MISSED" }
 }
 
 #[derive(Serialize)]
@@ -183,19 +238,32 @@ pub struct Report {
     output: Output,
     machine: Machine,
     figures: RefCell<Vec<Figure>>,
+    readings: RefCell<Vec<Reading>>,
 }
 
 impl Report {
     pub fn new(output: Output) -> Self {
-        Self { output, machine: Machine::describe(), figures: RefCell::default() }
+        Self {
+            output,
+            machine: Machine::describe(),
+            figures: RefCell::default(),
+            readings: RefCell::default(),
+        }
     }
 
     pub fn add(&self, comparison: Comparison) -> Result<()> {
-        let figure = comparison.summarise();
+        self.record(&self.figures, comparison.summarise())
+    }
+
+    pub fn add_reading(&self, reading: Reading) -> Result<()> {
+        self.record(&self.readings, reading)
+    }
+
+    fn record<T: Display>(&self, list: &RefCell<Vec<T>>, figure: T) -> Result<()> {
         if self.output == Output::Table {
             emit(format!("{figure}\n"))?;
         }
-        self.figures.borrow_mut().push(figure);
+        list.borrow_mut().push(figure);
         Ok(())
     }
 
@@ -204,8 +272,9 @@ impl Report {
             Output::Json => serde_json::to_string_pretty(self)? + "\n",
             Output::Yaml => serde_saphyr::to_string(self)?,
             Output::Table => {
-                let verdicts: Vec<bool> =
-                    self.figures.borrow().iter().filter_map(|figure| figure.met).collect();
+                let (figures, readings) = (self.figures.borrow(), self.readings.borrow());
+                let verdicts = figures.iter().map(|it| it.met).chain(readings.iter().map(|it| it.met));
+                let verdicts: Vec<bool> = verdicts.flatten().collect();
                 let (met, all) = (verdicts.iter().filter(|met| **met).count(), verdicts.len());
                 let Machine { cpu, cores, memory_bytes, kernel } = &self.machine;
                 let gib = memory_bytes >> 30;

@@ -1,8 +1,8 @@
 //! The temporary directory, and the one way in which everything is cleaned up: after each trial, an
 //! error or an interruption.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 
@@ -46,12 +46,16 @@ impl Scratch {
         self.root.join("baseline")
     }
 
-    /// Ends every process that was started, and removes what the server and the baseline left.
+    pub fn bucket_dir(&self) -> PathBuf {
+        self.root.join("bucket")
+    }
+
+    /// Ends every process that was started, and removes what they left.
     pub async fn clear(&self) -> Result<()> {
         processes::end_all().await?;
         let swept = server::sweep(&self.server_dir()).await;
         stock::sweep().and(swept)?;
-        [self.server_dir(), self.baseline_dir()]
+        [self.server_dir(), self.baseline_dir(), self.bucket_dir()]
             .iter()
             .filter(|dir| dir.exists())
             .try_for_each(|dir| remove(dir))
@@ -61,6 +65,28 @@ impl Scratch {
         self.clear().await.with_context(|| format!("cannot clean up {}", self.root.display()))?;
         remove(&self.root)
     }
+}
+
+/// Every file under `dir`, with its size.
+pub fn file_sizes(dir: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+    let (mut sizes, mut pending) = (Vec::new(), vec![dir.to_owned()]);
+    while let Some(dir) = pending.pop() {
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            let metadata = entry.metadata()?;
+            if metadata.is_dir() {
+                pending.push(entry.path());
+            } else {
+                sizes.push((entry.path(), metadata.len()));
+            }
+        }
+    }
+    Ok(sizes)
+}
+
+pub fn bytes_in(dir: &Path) -> Result<u64> {
+    let sizes = file_sizes(dir).with_context(|| format!("cannot read {}", dir.display()))?;
+    Ok(sizes.iter().map(|(_, size)| size).sum())
 }
 
 fn remove(dir: &Path) -> Result<()> {

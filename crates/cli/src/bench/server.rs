@@ -7,21 +7,23 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use hibernal_api::ate::{ObjectRef, WakeTier};
+use futures::future::try_join_all;
+use hibernal_api::ate::{Actor, ActorStatus, DurabilityMode, ObjectRef, Tier, Wake};
 use hibernal_kernel::namespace::on_scratch_thread;
 use hibernal_sandbox::Host;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 
+use super::bucket::Bucket;
 use super::http::Route;
 use super::machine;
 use super::processes::{self, output};
-use super::scratch::Scratch;
+use super::scratch::{self, Scratch};
 use super::workload::{PORT, PROBE_PATH, Workload};
 use crate::client::Connection;
 use crate::client::config::{self, ClientConfig};
 
-const ATESPACE: &str = "bench";
+pub const ATESPACE: &str = "bench";
 const TEMPLATE: &str = "workload";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -35,10 +37,13 @@ pub struct Server {
 
 impl Server {
     /// It runs until [`Scratch::clear`].
-    pub async fn start(scratch: &Scratch) -> Result<Self> {
+    pub async fn start(scratch: &Scratch, bucket: Option<&Bucket>) -> Result<Self> {
         let dir = scratch.server_dir();
         let mut up = hibernal(&dir)?;
         up.args(["up", "--api-addr=127.0.0.1:0", "--gateway-addr=127.0.0.1:0", "--data-dir"]).arg(&dir);
+        if let Some(bucket) = bucket {
+            bucket.serve(&mut up);
+        }
         let mut process = processes::spawn(up.stderr(File::create(scratch.server_log())?), None)?;
         let deadline = Instant::now() + START_TIMEOUT;
         let config = loop {
@@ -51,6 +56,15 @@ impl Server {
         let gateway =
             config.gateway_url()?.authority().context("the gateway has no address")?.as_str().parse()?;
         Ok(Self { api: Connection::open(&config).await?, process, dir, gateway })
+    }
+
+    /// Only for one that has no bucket.
+    pub async fn restart(&mut self, scratch: &Scratch) -> Result<()> {
+        processes::terminate(&mut self.process).await.context("cannot stop the server")?;
+        // Or it might be read before the next server has removed it.
+        let _ = fs::remove_file(self.dir.join(config::FILE_NAME));
+        *self = Self::start(scratch, None).await?;
+        Ok(())
     }
 
     /// Returns the image's reference.
@@ -91,6 +105,31 @@ impl Server {
         self.api.create_actor(&reference(name), reference(TEMPLATE)).await.map(drop)
     }
 
+    pub async fn delete_actors(&self, names: &[impl AsRef<str>]) -> Result<()> {
+        let deletions = names.iter().map(async |name| self.api.delete_actor(&reference(name.as_ref())).await);
+        try_join_all(deletions).await.map(drop)
+    }
+
+    /// Returns once the snapshot is in storage.
+    pub async fn suspend(&self, actor: &str) -> Result<Actor> {
+        self.api.suspend(&reference(actor), DurabilityMode::Synchronous).await
+    }
+
+    pub async fn evict(&self, actor: &str, tier: Tier) -> Result<()> {
+        self.api.demote(&reference(actor), tier).await.map(drop)
+    }
+
+    /// Takes a running actor down to `tier`. It is resident only for as long as the node has room.
+    pub async fn put_away(&self, actor: &str, tier: Tier) -> Result<()> {
+        if tier != Tier::Frozen {
+            self.suspend(actor).await?;
+        }
+        if tier != Tier::Resident {
+            self.evict(actor, tier).await?;
+        }
+        Ok(())
+    }
+
     pub fn route(&self, actor: &str) -> Route<'static> {
         let headers = vec![
             ("hibernal-token", self.api.token().to_owned()),
@@ -99,26 +138,42 @@ impl Server {
         Route { network: None, address: self.gateway, headers }
     }
 
-    /// The tier that last woke the actor.
-    pub async fn tier(&self, actor: &str) -> Result<String> {
-        let status = self.api.actor(&reference(actor)).await?.status;
-        let tier = status.and_then(|status| status.last_wake).unwrap_or_default().tier();
-        ensure!(tier != WakeTier::Unspecified, "actor {actor} replied, but has no wake on record");
-        Ok(format!("{tier:?}").to_lowercase())
+    pub async fn status(&self, actor: &str) -> Result<ActorStatus> {
+        Ok(self.api.actor(&reference(actor)).await?.status.unwrap_or_default())
     }
 
-    /// The memory of the sandboxes that belong to no actor: spares and prepared ones.
+    pub async fn last_wake(&self, actor: &str) -> Result<Wake> {
+        let wake = self.status(actor).await?.last_wake;
+        wake.with_context(|| format!("actor {actor} replied, but has no wake on record"))
+    }
+
+    /// The size of the actor's own objects in the storage directory.
+    pub async fn stored_bytes(&self, actor: &str) -> Result<u64> {
+        let uid = self.api.actor(&reference(actor)).await?.metadata.context("the actor has no uid")?.uid;
+        scratch::bytes_in(&self.storage().join("actors").join(uid))
+    }
+
+    pub fn golden_bytes(&self) -> Result<u64> {
+        scratch::bytes_in(&self.storage().join("tags"))
+    }
+
+    /// The memory of the sandboxes in which no actor runs: spares, prepared ones and resident copies.
     pub fn pool_bytes(&self) -> Result<u64> {
-        let pooled = self.sandboxes()?.into_iter().filter(|dir| !dir.join("note").exists());
-        Ok(pooled
-            .filter_map(|dir| machine::cgroup_memory(fs::read_to_string(dir.join("pid")).ok()?.trim()))
-            .sum())
+        Ok(self.sandboxes(false)?.iter().filter_map(|dir| memory_bytes(dir)).sum())
+    }
+
+    /// The memory of the running and frozen actors.
+    pub fn actor_bytes(&self) -> Result<u64> {
+        Ok(self.sandboxes(true)?.iter().filter_map(|dir| memory_bytes(dir)).sum())
+    }
+
+    pub fn prepared_count(&self) -> Result<usize> {
+        Ok(self.sandboxes(false)?.iter().filter(|dir| is_prepared(dir)).count())
     }
 
     /// The namespace from which the gateway connects to the only running actor.
     pub fn outer_network(&self) -> Result<File> {
-        let sandbox = self.sandboxes()?.into_iter().find(|dir| dir.join("note").exists());
-        let sandbox = sandbox.context("no actor is running")?;
+        let sandbox = self.sandboxes(true)?.pop().context("no actor is running")?;
         let mounts = File::open(sandbox.join("mounts.ns"))?;
         let network = on_scratch_thread(|thread| {
             thread.enter_mounts(mounts.as_fd())?;
@@ -127,9 +182,26 @@ impl Server {
         network.context("cannot open the actor's network")
     }
 
-    fn sandboxes(&self) -> Result<Vec<PathBuf>> {
-        fs::read_dir(self.dir.join("sandboxes"))?.map(|entry| Ok(entry?.path())).collect()
+    fn sandboxes(&self, with_actor: bool) -> Result<Vec<PathBuf>> {
+        let all = fs::read_dir(self.dir.join("sandboxes"))?.flatten().map(|entry| entry.path());
+        Ok(all.filter(|dir| dir.join("note").exists() == with_actor).collect())
     }
+
+    fn storage(&self) -> PathBuf {
+        self.dir.join("storage/atespaces").join(ATESPACE)
+    }
+}
+
+fn memory_bytes(sandbox: &Path) -> Option<u64> {
+    machine::cgroup_memory(fs::read_to_string(sandbox.join("pid")).ok()?.trim())
+}
+
+/// The server has finished making it, and by `runsc`'s state file nothing has been restored into it.
+fn is_prepared(sandbox: &Path) -> bool {
+    let files = scratch::file_sizes(&sandbox.join("runsc")).unwrap_or_default().into_iter().map(|(path, _)| path);
+    let mut states = files.filter(|path| path.extension().is_some_and(|it| it == "state"));
+    let state = states.find_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
+    sandbox.join("sandbox.json").exists() && state.is_some_and(|state| state["status"] == "created")
 }
 
 pub fn reference(name: &str) -> ObjectRef {

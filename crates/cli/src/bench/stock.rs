@@ -39,6 +39,10 @@ impl Slot {
     pub fn route(&self) -> Route<'_> {
         Route { network: Some(&self.outer), address: (ACTOR_ADDRESS, PORT).into(), headers: Vec::new() }
     }
+
+    pub fn checkpoint_dir(&self) -> PathBuf {
+        self.bundle.join("checkpoint")
+    }
 }
 
 impl Stock {
@@ -78,13 +82,20 @@ impl Stock {
         self.run(&slot, "create", &[]).await?;
         self.run(&slot, "start", &[]).await?;
         slot.route().get(PROBE_PATH).await?;
-        self.checkpoint(slot).await
+        self.shelve(slot).await
     }
 
-    /// Saves a sandbox, uncompressed, and deletes it.
-    pub async fn checkpoint(&self, slot: Slot) -> Result<PathBuf> {
-        let image = slot.bundle.join("checkpoint");
-        self.run(&slot, "checkpoint", &["-image-path".as_ref(), image.as_ref()]).await?;
+    /// Saves a sandbox, uncompressed.
+    pub async fn checkpoint(&self, slot: &Slot, flags: &[&str]) -> Result<PathBuf> {
+        let image = slot.checkpoint_dir();
+        let flags = flags.iter().chain(&["-image-path"]).map(OsStr::new).chain([image.as_os_str()]);
+        self.run(slot, "checkpoint", &flags.collect::<Vec<_>>()).await?;
+        Ok(image)
+    }
+
+    /// Saves a sandbox, and deletes it.
+    pub async fn shelve(&self, slot: Slot) -> Result<PathBuf> {
+        let image = self.checkpoint(&slot, &[]).await?;
         self.delete(&[slot]).await?;
         Ok(image)
     }

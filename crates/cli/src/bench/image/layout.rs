@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 
 use crate::bench::processes::{command, output};
+use crate::bench::scratch;
 use crate::bench::workload::latest;
 
 const SEED: u64 = 1;
@@ -50,10 +51,6 @@ impl Layout {
 
     pub fn file_count(&self) -> usize {
         self.files.len()
-    }
-
-    pub fn stored_bytes(&self) -> io::Result<u64> {
-        Ok(sizes(&self.dir)?.values().sum())
     }
 
     /// Every file must be somewhere under `dir`, with its size.
@@ -134,17 +131,6 @@ fn corpus(random: &mut Rng) -> Vec<u8> {
 }
 
 fn sizes(dir: &Path) -> io::Result<Sizes> {
-    let (mut sizes, mut pending) = (Sizes::new(), vec![dir.to_owned()]);
-    while let Some(dir) = pending.pop() {
-        for entry in fs::read_dir(dir)? {
-            let entry = entry?;
-            let metadata = entry.metadata()?;
-            if metadata.is_dir() {
-                pending.push(entry.path());
-            } else {
-                sizes.insert(entry.file_name(), metadata.len());
-            }
-        }
-    }
-    Ok(sizes)
+    let files = scratch::file_sizes(dir)?.into_iter();
+    Ok(files.filter_map(|(path, size)| Some((path.file_name()?.to_owned(), size))).collect())
 }

@@ -2,15 +2,13 @@
 
 mod layout;
 
-use std::time::Instant;
-
 use anyhow::Result;
 
 use self::layout::Layout;
-use super::report::{Comparison, Sample, Unit};
+use super::report::{Comparison, Unit};
 use super::server::Server;
 use super::workload::umoci_unpack;
-use super::{Bench, Case};
+use super::{Bench, Case, scratch};
 
 const TARGET: f64 = 2.0;
 
@@ -20,24 +18,17 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     let subject = format!(
         "{mebibytes} MiB in {} files and {layers} layers, {} MiB as gzip",
         layout.file_count(),
-        layout.stored_bytes()? >> 20
+        scratch::bytes_in(&layout.dir)? >> 20
     );
     let mut comparison = Comparison::new(Case::Image, subject, Unit::Milliseconds, "umoci", Some(TARGET));
     let (store, bundle) = (bench.scratch.server_dir(), bench.scratch.baseline_dir());
     for _ in 0..bench.samples(2) {
-        let server = Server::start(&bench.scratch).await?;
-        comparison.hibernal.push(time(bench, server.import(&layout.dir)).await?);
+        let server = Server::start(&bench.scratch, None).await?;
+        comparison.hibernal.push(bench.settle().await?.time(server.import(&layout.dir)).await?);
         layout.check_unpacked(&store.join("images"))?;
-        comparison.baseline.push(time(bench, umoci_unpack(&layout.dir, &bundle)).await?);
+        comparison.baseline.push(bench.settle().await?.time(umoci_unpack(&layout.dir, &bundle)).await?);
         layout.check_unpacked(&bundle)?;
         bench.scratch.clear().await?;
     }
     bench.report.add(comparison)
-}
-
-async fn time<T>(bench: &Bench, work: impl Future<Output = Result<T>>) -> Result<Sample> {
-    let sample = bench.settle().await?;
-    let started = Instant::now();
-    work.await?;
-    Ok(Sample { value: started.elapsed().as_secs_f64() * 1e3, ..sample })
 }

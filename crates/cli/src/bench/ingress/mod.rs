@@ -10,14 +10,13 @@ use tokio::process::Child;
 use self::wrk::Load;
 use super::http::Route;
 use super::processes::cpu_time;
-use super::report::{Comparison, Sample, Unit};
+use super::report::{Comparison, NO_SLOWER, Sample, Unit};
 use super::server::{Server, reference};
 use super::stock::ip;
 use super::workload::{PORT, Workload, umoci_unpack};
 use super::{Bench, Case};
 
 const ACTOR: &str = "backend";
-const NO_SLOWER: f64 = 1.0;
 const BUSY: Load = Load { path: "/", connections: 64 };
 const SINGLE: Load = Load { path: "/", connections: 1 };
 const BULK: Load = Load { path: "/bulk", connections: 4 };
@@ -40,7 +39,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
 
 async fn compare(bench: &Bench, backend: Backend) -> Result<()> {
     let layout = Workload::Static.layout(&bench.args.images)?;
-    let server = Server::start(&bench.scratch).await?;
+    let server = Server::start(&bench.scratch, None).await?;
     server.deploy(Workload::Static, &layout).await?;
     server.create_actor(ACTOR).await?;
     server.api.resume(&reference(ACTOR)).await?;
