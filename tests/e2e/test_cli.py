@@ -331,6 +331,13 @@ def test_a_template_change_says_what_it_loses_and_how_to_undo_it(server, space, 
     assert actor.marks() == ["old"] * 3
 
 
+def test_an_actor_that_never_ran_has_nothing_to_lose(space, actor, cli):
+    other = space.template(limits={"memory_bytes": 1 << 30}).metadata.name
+    done = cli(f"update actor {actor.name} --template {other}")
+    assert "it loses nothing" in done.stderr
+    assert f"--generation {actor.status.snapshots[-1].generation}" not in done.stderr
+
+
 def test_get_actor_reports_a_delayed_upload(start_server, tmp_path):
     store = Directory(tmp_path / "store")
     server = start_server("--storage", store.url)

@@ -122,7 +122,7 @@ pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Resul
     args.policy.check()?;
     let name = args.actor.to_ref();
     let template = args.template.as_ref().map(|template| args.actor.resolve(template));
-    let mut moves = false;
+    let mut destination = None;
     if let Some(template) = &template {
         let preview = api.preview_template_change(&name, template).await?;
         let cost = change::cost(&preview, "its durable directories");
@@ -133,9 +133,10 @@ pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Resul
             note("Nothing was changed. After the move, `hibernal rollback` can undo it.");
             return Ok(());
         }
-        moves = api.actor(&name).await?.actor_template.as_ref() != Some(template);
-        if moves {
+        let current = api.actor(&name).await?;
+        if current.actor_template.as_ref() != Some(template) && state(&current) == ActorState::Suspended {
             note(forecast);
+            destination = Some(api.template(template).await?);
         }
     }
     let change = |actor: &mut Actor| {
@@ -148,8 +149,8 @@ pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Resul
         args.policy.apply(actor);
     };
     let updated = api.update_actor(&name, change).await?;
-    if moves {
-        change::note_way_back(&updated);
+    if let Some(template) = destination {
+        change::note_way_back(&updated, &template);
     }
     output.one(updated)
 }

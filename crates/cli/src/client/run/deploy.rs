@@ -69,11 +69,11 @@ impl Deployment<'_> {
         self.made_atespace = unless(Code::AlreadyExists, api.create_atespace(&key.atespace).await)?.is_some();
         unless(Code::AlreadyExists, api.create_template(template).await)
             .context("cannot create the template")?;
-        template::wait_for_golden(api, &self.template).await?;
+        let ready = template::wait_for_golden(api, &self.template).await?;
         if previous.is_some() {
             let preview = api.preview_template_change(&actor, &self.template).await?;
             note(format_args!("Redeploying {key}: {}.", change::cost(&preview, "/data")));
-            change::note_way_back(&self.switch_template().await?);
+            change::note_way_back(&self.switch_template().await?, &ready);
         } else {
             let mut settings = Actor::default();
             self.configure(&mut settings);
