@@ -137,8 +137,16 @@ pub enum Event {
 pub struct Activity {
     pub idle_for: Duration,
     pub is_frozen: bool,
+    /// The workload has asked, and no suspend has been tried since.
+    pub wants_suspend: bool,
     /// The time since it woke or was last captured, if it has been active in that time.
     pub unsaved_for: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Node,
+    NodeAndStorage,
 }
 
 #[derive(Clone, Debug)]
@@ -207,8 +215,8 @@ pub trait Node: Send + Sync + 'static {
     /// Gives up the sandboxes that are kept ready for a template.
     async fn cool(&self, template_uid: &str);
 
-    /// Removes an object from storage, and all that the node derived from it. It may be repeated.
-    async fn remove_stored(&self, uri: &str) -> Result<(), Status>;
+    /// Removes an object, and all that the node derived from it. It may be repeated.
+    async fn remove_stored(&self, uri: &str, from: Place) -> Result<(), Status>;
 
     /// Drops objects that were never uploaded and are not among these: those of captures cut short.
     fn keep_unsent(&self, uris: &[String]);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use hibernal_api::node::Place;
 use hibernal_store::Record;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -80,10 +81,11 @@ impl Control {
     async fn remove(&self, uri: String, out_of_reach: &Mutex<HashSet<String>>) {
         let location = uri.rsplit_once("/atespaces/").unwrap_or_default().0;
         if out_of_reach.lock().contains(location) {
-            return;
+            // The node's disk must not fill while storage is away.
+            return drop(self.node.remove_stored(&uri, Place::Node).await);
         }
         let remove = async {
-            self.node.remove_stored(&uri).await?;
+            self.node.remove_stored(&uri, Place::NodeAndStorage).await?;
             self.store.forget_garbage(&uri).await.or_internal()
         };
         if let Err(error) = remove.await

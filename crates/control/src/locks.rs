@@ -37,6 +37,10 @@ struct Slot {
 pub struct Locks(WeakMap<ActorKey, Slot>);
 
 impl Locks {
+    pub fn is_taken(&self, actor: &ActorKey) -> bool {
+        Arc::strong_count(&self.0.get_or(actor.clone(), Slot::default)) > 1
+    }
+
     pub async fn take(&self, actor: &ActorKey, taker: Taker) -> Result<Lock> {
         let slot = self.0.get_or(actor.clone(), Slot::default);
         let busy = |_| Status::aborted(format!("another operation on actor {actor} is under way; try again"));

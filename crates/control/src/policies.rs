@@ -27,6 +27,8 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 pub struct Policies {
     /// The running actors whose policy has a timer.
     watched: Mutex<HashMap<String, (ActorId, Policy)>>,
+    /// The uids of those whose workloads have asked to be suspended.
+    asking: Mutex<HashMap<String, ActorId>>,
     /// Those that an action has been started for.
     busy: Mutex<HashSet<ActorKey>>,
     saves: Semaphore,
@@ -35,13 +37,20 @@ pub struct Policies {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Action {
     Freeze,
+    /// Only if no request is open.
+    SuspendIdle,
     Suspend,
     Checkpoint,
 }
 
 impl Policies {
     pub fn new() -> Self {
-        Self { watched: Mutex::default(), busy: Mutex::default(), saves: Semaphore::new(saves_at_once()) }
+        Self {
+            watched: Mutex::default(),
+            asking: Mutex::default(),
+            busy: Mutex::default(),
+            saves: Semaphore::new(saves_at_once()),
+        }
     }
 
     /// Call it with each new form of a record.
@@ -57,10 +66,15 @@ impl Policies {
     }
 }
 
-fn next_action(policy: &Policy, Activity { idle_for, is_frozen, unsaved_for }: Activity) -> Option<Action> {
+fn next_action(
+    policy: &Policy,
+    Activity { idle_for, is_frozen, wants_suspend, unsaved_for }: Activity,
+) -> Option<Action> {
     let is_idle = |after: Option<Duration>| after.is_some_and(|after| idle_for >= after);
-    if is_idle(policy.suspend()) {
+    if wants_suspend {
         Some(Action::Suspend)
+    } else if is_idle(policy.suspend()) {
+        Some(Action::SuspendIdle)
     } else if policy.checkpoint().zip(unsaved_for).is_some_and(|(period, unsaved)| unsaved >= period) {
         Some(Action::Checkpoint)
     } else {
@@ -71,7 +85,12 @@ fn next_action(policy: &Policy, Activity { idle_for, is_frozen, unsaved_for }: A
 impl Control {
     pub(crate) async fn apply_policies(self: Arc<Self>) {
         while self.stopping.run_until_cancelled(sleep(PERIOD)).await.is_some() {
-            let watched: Vec<_> = self.policies.watched.lock().values().cloned().collect();
+            let mut watched: Vec<_> = self.policies.watched.lock().values().cloned().collect();
+            self.policies.asking.lock().retain(|_, id| {
+                watched.push((id.clone(), Policy::default()));
+                // It may have asked while it was still waking.
+                self.node.activity(id).map_or_else(|| self.locks.is_taken(&id.key), |it| it.wants_suspend)
+            });
             for (id, policy) in watched {
                 if let Some(action) =
                     self.node.activity(&id).and_then(|activity| next_action(&policy, activity))
@@ -88,19 +107,21 @@ impl Control {
     }
 
     pub(crate) async fn hear(self: Arc<Self>, id: ActorId, event: Event) {
-        let heed = async {
-            let (_lock, actor) = self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await?;
-            let is_wanted = match event {
-                Event::Crashed => false,
-                Event::AskedToSuspend => self.node.instance(&id).is_some(),
-                Event::ShouldMakeRoom => self.node.activity(&id).is_some_and(|activity| activity.is_frozen),
-            };
-            if is_wanted {
-                self.save_and_stop(&actor, DurabilityMode::Asynchronous).await?;
+        match event {
+            Event::Crashed => {
+                report(&id.key, self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await.map(drop));
             }
-            Ok(())
-        };
-        report(&id.key, heed.await);
+            Event::AskedToSuspend => drop(self.policies.asking.lock().insert(id.uid.clone(), id)),
+            Event::ShouldMakeRoom => self.start_action(id.key.clone(), self.clone().suspend_if_frozen(id)),
+        }
+    }
+
+    async fn suspend_if_frozen(self: Arc<Self>, id: ActorId) -> Result<()> {
+        let (_lock, actor) = self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await?;
+        if self.node.activity(&id).is_some_and(|activity| activity.is_frozen) {
+            self.save_and_stop(&actor, DurabilityMode::Asynchronous).await?;
+        }
+        Ok(())
     }
 
     fn start_action(
@@ -131,7 +152,8 @@ impl Control {
             return self.save(&actor, false, |_| ()).await.map(drop);
         }
         // Freezing is refused if a request has just come, so an idle suspend never cuts one.
-        if self.node.freeze(&id, false).await.is_ok() && action == Action::Suspend {
+        let may_go_on = action == Action::Suspend || self.node.freeze(&id, false).await.is_ok();
+        if may_go_on && action != Action::Freeze {
             self.save_and_stop(&actor, DurabilityMode::Asynchronous).await?;
         }
         Ok(())

@@ -10,22 +10,25 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use hibernal_guest::{Request, Status};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{self, DumpableBehavior, Pid, WaitOptions};
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
 
 fn main() -> io::Result<()> {
     // Keeps a root workload away from our descriptors and memory under /proc/1.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let mut exits = hibernal_kernel::child::exit_notices()?;
+    // Unlike Linux, gVisor does not shield PID 1 from signals.
+    let mut signals = hibernal_kernel::child::signals()?;
     let mut requests = BufReader::new(io::stdin());
     let mut status = Status::Idle;
     let mut main_process = None;
     loop {
         if requests.buffer().is_empty() {
             let mut ready =
-                [PollFd::new(requests.get_ref(), PollFlags::IN), PollFd::new(&exits, PollFlags::IN)];
+                [PollFd::new(requests.get_ref(), PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
             retry_on_intr(|| poll(&mut ready, None))?;
             if !ready[1].revents().is_empty() {
-                exits.read_exact(&mut [0; 128])?;
+                let mut info = [0; 128];
+                signals.read_exact(&mut info)?;
+                forward(i32::from_ne_bytes(info.as_chunks().0[0]), main_process);
                 if let Some(code) = reap(main_process) {
                     main_process = None;
                     status = Status::Exited { code };
@@ -45,6 +48,14 @@ fn main() -> io::Result<()> {
             };
         }
         report(&status);
+    }
+}
+
+/// `kill 1` is the usual way to end a container from inside.
+fn forward(number: i32, main_process: Option<Pid>) {
+    let meant_for_it = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
+    if let Some((signal, pid)) = meant_for_it.into_iter().find(|it| it.as_raw() == number).zip(main_process) {
+        let _ = process::kill_process(pid, signal);
     }
 }
 

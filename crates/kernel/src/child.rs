@@ -38,7 +38,7 @@ pub struct Credentials {
 /// Makes `command` start in a session of its own with `credentials`.
 pub fn start_as(command: &mut Command, credentials: Credentials) {
     let become_user = move || {
-        mask_child_signal(libc::SIG_UNBLOCK)?;
+        mask_signals(libc::SIG_UNBLOCK)?;
         rustix::process::setsid()?;
         for capability in CapabilitySet::all().iter_names().map(|(_, capability)| capability) {
             if !credentials.capabilities.contains(capability) {
@@ -57,19 +57,19 @@ pub fn start_as(command: &mut Command, credentials: Credentials) {
     unsafe { command.pre_exec(become_user) };
 }
 
-/// A file that is readable when a child has ended. Call it before starting any thread.
-pub fn exit_notices() -> io::Result<File> {
-    let signals = mask_child_signal(libc::SIG_BLOCK)?;
+/// Catches every signal that can be caught: each is a `signalfd_siginfo` to read. Call it before starting
+/// any thread.
+pub fn signals() -> io::Result<File> {
+    let signals = mask_signals(libc::SIG_BLOCK)?;
     // SAFETY: `signals` is initialised, and the new descriptor has no other owner.
     unsafe { Ok(File::from_raw_fd(check(libc::signalfd(-1, &raw const signals, libc::SFD_CLOEXEC))?)) }
 }
 
-fn mask_child_signal(how: libc::c_int) -> io::Result<libc::sigset_t> {
-    // SAFETY: `sigemptyset` initialises the set, and every pointer is valid for its call.
+fn mask_signals(how: libc::c_int) -> io::Result<libc::sigset_t> {
+    // SAFETY: `sigfillset` initialises the set, and every pointer is valid for its call.
     unsafe {
         let mut signals = std::mem::zeroed();
-        libc::sigemptyset(&raw mut signals);
-        libc::sigaddset(&raw mut signals, libc::SIGCHLD);
+        libc::sigfillset(&raw mut signals);
         check(libc::sigprocmask(how, &raw const signals, std::ptr::null_mut()))?;
         Ok(signals)
     }

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +20,7 @@ impl LocalNode {
     pub(crate) async fn take_snapshot(&self, running: &Running, request: CaptureRequest) -> Result<Captured> {
         let started = Instant::now();
         if request.is_last {
+            running.notebook.wants_suspend.store(false, Ordering::Relaxed);
             running.entrance.close();
             // Requests that outlast this are cut when the instance stops.
             let _ = tokio::time::timeout(self.drain_timeout, running.entrance.drained()).await;
@@ -27,8 +29,7 @@ impl LocalNode {
             Ok(written) => written,
             Err(error) => {
                 running.recorder.tell(format_args!("could not be saved: {error:#}"));
-                let machine = self.machine.clone();
-                blocking(move || machine.make_disk_room()).await;
+                self.make_disk_room().await;
                 return Err(error);
             }
         };
@@ -73,7 +74,7 @@ async fn fill(mut writer: Writer, running: &Running, fidelity: SnapshotFidelity)
     }
     blocking(move || {
         let disk = sandbox.disk()?;
-        disk.check_writes().context("the host's disk has lost some of its files' contents")?;
+        sandbox.check_writes()?;
         for tree in sandbox.spec().trees(fidelity >= SnapshotFidelity::Rootfs) {
             writer.add_tree(&tree.name(), disk.tree(tree)?.as_fd())?;
         }
@@ -84,8 +85,12 @@ async fn fill(mut writer: Writer, running: &Running, fidelity: SnapshotFidelity)
 
 impl Running {
     async fn pause(&self) -> Result<()> {
-        self.notebook.change(|note| note.is_held = true)?;
         self.unfreeze()?;
+        // One that is held already was paused by an earlier server, and cannot answer.
+        if !self.notebook.read(|note| note.is_held) {
+            self.sandbox.check_guests().await?;
+            self.notebook.change(|note| note.is_held = true)?;
+        }
         self.sandbox.pause().await
     }
 

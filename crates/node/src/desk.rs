@@ -27,7 +27,6 @@ const LONGEST_HOLD_SECONDS: u64 = 24 * 3600;
 /// One connection at a time, briefly, with a pause after it: a workload can make little work for the node.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(2);
-const PAUSE_AFTER_SUSPEND: Duration = Duration::from_secs(1);
 const HEAD_BYTES: usize = 8 << 10;
 
 pub struct Desk {
@@ -77,9 +76,8 @@ async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, e
             let _ = timeout(CONNECTION_TIMEOUT, connection).await;
         }
         // Only now, so that the reply is in the snapshot.
-        if wants_suspend.into_inner() {
+        if wants_suspend.into_inner() && !notebook.wants_suspend.swap(true, Ordering::Relaxed) {
             let _ = events.send((actor.clone(), Event::AskedToSuspend));
-            sleep(PAUSE_AFTER_SUSPEND).await;
         }
         sleep(PAUSE).await;
     }

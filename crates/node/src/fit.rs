@@ -37,13 +37,14 @@ impl Fit {
             return anew(captured, BY_TEMPLATE);
         }
         let saved = &manifest.provenance;
-        if let Some(feature) = saved.cpu_features.iter().find(|it| !machine.cpu_features.contains(it)) {
-            return anew(Rootfs, &format!("this CPU lacks {feature}, which its memory was saved with"));
-        }
         let id = RuntimeId { runsc: saved.runsc_digest.clone(), guest: saved.guest_digest.clone() };
-        match machine.runtimes.find(&id) {
-            Some(runtime) => Self { fidelity: Memory, reason: String::new(), runtime },
-            None => anew(Rootfs, "the runtime that saved its memory has been retired"),
+        let offered = machine.runtimes.cpu_features(&id);
+        match (machine.runtimes.find(&id), saved.cpu_features.iter().find(|it| !offered.contains(it))) {
+            (None, _) => anew(Rootfs, "the runtime that saved its memory has been retired"),
+            (_, Some(feature)) => {
+                anew(Rootfs, &format!("this CPU lacks {feature}, which its memory was saved with"))
+            }
+            (Some(runtime), None) => Self { fidelity: Memory, reason: String::new(), runtime },
         }
     }
 }

@@ -7,7 +7,7 @@ use hibernal_api::ate::{SnapshotFidelity, WakeTier};
 use hibernal_api::node::{Origin, WakeRequest};
 use hibernal_sandbox::Sandbox;
 use hibernal_snapshot::{Pin, Provenance, Stamps};
-use tokio::sync::SemaphorePermit;
+use tokio_util::sync::DropGuard;
 use tonic::Status;
 
 use crate::LocalNode;
@@ -15,24 +15,24 @@ use crate::errors::{cancelled, failed};
 use crate::launch::Launch;
 use crate::pool::Kept;
 
-pub struct Furnished<'a> {
+pub struct Furnished {
     pub sandbox: Arc<Sandbox>,
     pub stamps: Option<Stamps>,
     pub tier: WakeTier,
     pub provenance: Provenance,
     pub fidelity: SnapshotFidelity,
     /// `None` if the workloads are in the sandbox already.
-    pub start: Option<Start<'a>>,
+    pub start: Option<Start>,
 }
 
-pub struct Start<'a> {
+pub struct Start {
     pub launch: Arc<Launch>,
     pub memory: Option<Pin>,
-    pub turn: SemaphorePermit<'a>,
+    pub turn: DropGuard,
 }
 
 impl LocalNode {
-    pub(crate) async fn furnish(&self, request: &WakeRequest) -> Result<Furnished<'_>, Status> {
+    pub(crate) async fn furnish(&self, request: &WakeRequest) -> Result<Furnished, Status> {
         let mut parked = match self.kept_for(request).await {
             Some(kept) if kept.is_resident() => match revive(kept).await {
                 Some(resident) => return Ok(resident),
@@ -76,7 +76,7 @@ impl LocalNode {
         &self,
         request: &WakeRequest,
         parked: &mut Option<Kept>,
-    ) -> Result<Furnished<'_>, Status> {
+    ) -> Result<Furnished, Status> {
         let WakeRequest { template, origin, cancel, .. } = request;
         let gather = async {
             let launch = Launch::plan(&self.machine, template.clone(), origin).await?;
@@ -126,7 +126,7 @@ impl LocalNode {
 }
 
 /// A resident copy that will not go on is dropped, and the snapshot is restored in its place.
-async fn revive(kept: Kept) -> Option<Furnished<'static>> {
+async fn revive(kept: Kept) -> Option<Furnished> {
     let provenance = kept.remains.provenance.clone();
     let (sandbox, stamps) = unpark(Some(kept)).await?;
     if let Err(error) = sandbox.unpause().await {

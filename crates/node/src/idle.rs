@@ -1,8 +1,10 @@
 //! Telling whether an instance is idle, and freezing it.
 
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use hibernal_api::node::Activity;
+use hibernal_sandbox::CpuTime;
 use tonic::Status;
 
 use crate::errors::failed;
@@ -13,9 +15,14 @@ const IDLE_SHARE: u32 = 20;
 /// CPU time above that share that is put down to a timer or a garbage collection.
 const SLACK: Duration = Duration::from_millis(50);
 
+/// A workload that waits this much of the time for a core is busy, however little it gets.
+const STARVED_SHARE: f64 = 0.9;
+/// After a longer gap between samples, nothing is known of when it was last active.
+const LONGEST_PERIOD: Duration = Duration::from_secs(3);
+
 pub struct Meter {
     sampled: Instant,
-    cpu: Option<Duration>,
+    cpu: Option<CpuTime>,
     excess: Duration,
     active: Instant,
     saved: Instant,
@@ -32,16 +39,19 @@ impl Meter {
         (self.saved, self.cpu) = (began, None);
     }
 
-    fn sample(&mut self, now: Instant, cpu: Duration, is_wanted: bool) -> Activity {
-        let used = self.cpu.replace(cpu).map_or(Duration::ZERO, |before| cpu.saturating_sub(before));
-        self.excess = (self.excess + used).saturating_sub((now - self.sampled) / IDLE_SHARE);
+    fn sample(&mut self, now: Instant, cpu: CpuTime, is_wanted: bool) -> Activity {
+        let (before, period) = (self.cpu.replace(cpu).unwrap_or(cpu), now - self.sampled);
+        self.excess =
+            (self.excess + cpu.used.saturating_sub(before.used)).saturating_sub(period / IDLE_SHARE);
         self.sampled = now;
-        if is_wanted || self.excess > SLACK {
+        let is_starved = cpu.waited.saturating_sub(before.waited) > period.mul_f64(STARVED_SHARE);
+        if is_wanted || is_starved || self.excess > SLACK || period > LONGEST_PERIOD {
             (self.active, self.excess) = (now, self.excess.min(SLACK));
         }
         Activity {
             idle_for: now - self.active,
             is_frozen: self.frozen_since.is_some(),
+            wants_suspend: false,
             unsaved_for: (self.active >= self.saved).then(|| now - self.saved),
         }
     }
@@ -56,7 +66,8 @@ impl Running {
             Some(cpu) if is_held || meter.frozen_since.is_some() => cpu,
             _ => self.sandbox.cpu_time(),
         };
-        meter.sample(Instant::now(), cpu, is_wanted)
+        let wants_suspend = self.notebook.wants_suspend.load(Ordering::Relaxed);
+        Activity { wants_suspend, ..meter.sample(Instant::now(), cpu, is_wanted) }
     }
 
     pub async fn freeze(&self, patience: Duration) -> Result<(), Status> {
@@ -86,7 +97,7 @@ impl Running {
         let mut meter = self.meter.lock();
         if meter.frozen_since.is_some() {
             self.sandbox.thaw()?;
-            meter.frozen_since = None;
+            (meter.frozen_since, meter.cpu) = (None, None);
             self.recorder.tell("thawed");
         }
         Ok(())
@@ -99,13 +110,23 @@ mod tests {
 
     /// How long it has been idle after a minute of samples, each with the CPU time that `millis` gives.
     fn idle_after(millis: impl Fn(u32) -> u64) -> Duration {
-        let (start, mut cpu) = (Instant::now(), Duration::ZERO);
+        let (start, mut cpu) = (Instant::now(), CpuTime::default());
         let mut meter = Meter::new(start);
         let samples = (1..=240).map(|tick| {
-            cpu += Duration::from_millis(millis(tick));
+            cpu.used += Duration::from_millis(millis(tick));
             meter.sample(start + Duration::from_millis(250) * tick, cpu, false).idle_for
         });
         samples.fold(Duration::ZERO, |_, idle| idle)
+    }
+
+    #[test]
+    fn a_starved_workload_and_an_unwatched_one_are_not_idle() {
+        let (start, tick) = (Instant::now(), Duration::from_millis(250));
+        let mut meter = Meter::new(start);
+        let waited = |ticks| CpuTime { used: Duration::ZERO, waited: tick * ticks };
+        assert_eq!(meter.sample(start + tick * 100, waited(0), false).idle_for, Duration::ZERO);
+        assert_eq!(meter.sample(start + tick * 101, waited(0), false).idle_for, tick);
+        assert_eq!(meter.sample(start + tick * 102, waited(1), false).idle_for, Duration::ZERO);
     }
 
     #[test]

@@ -79,7 +79,7 @@ impl Launch {
             base,
             disk_bytes: spec.limits.disk_bytes,
             processes: spec.limits.processes,
-            cpu_features: machine.cpu_features.clone(),
+            cpu_features: machine.runtimes.cpu_features(&spec.runtime.id).to_vec(),
         };
         let workloads = (definition.containers.iter())
             .map(|container| workload::workload(container, &images[&container.image].config))

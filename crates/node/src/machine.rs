@@ -2,13 +2,17 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
+use futures::FutureExt;
 use hibernal_api::ate;
 use hibernal_image::ImageStore;
 use hibernal_sandbox::{Host, RuntimeId, Runtimes};
 use hibernal_snapshot::Vault;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::Config;
 use crate::bases::Bases;
@@ -18,6 +22,7 @@ pub const SANDBOX_CLASS: &str = "gvisor";
 /// By default each cache may take the disk's size divided by this.
 const CACHE_SHARE: u64 = 8;
 const LARGEST_DEFAULT_CACHE: u64 = 16 << 30;
+const LONGEST_TURN: Duration = Duration::from_secs(2);
 const NEARLY_FULL_BYTES: u64 = 4 << 30;
 
 pub struct Machine {
@@ -26,11 +31,11 @@ pub struct Machine {
     pub images: ImageStore,
     pub image_cache: u64,
     pub vault: Arc<Vault>,
-    pub cpu_features: Vec<String>,
+
     data_dir: PathBuf,
     pub bases: Bases,
     /// Starting a sandbox is all CPU, so more at once would only make each one later.
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
 }
 
 impl Machine {
@@ -44,17 +49,19 @@ impl Machine {
             images: ImageStore::open(&dir.join("images"), config.images.clone())?,
             image_cache: config.image_cache.unwrap_or(disk_share),
             vault: Vault::new(dir, config.snapshot_cache.unwrap_or(disk_share.min(LARGEST_DEFAULT_CACHE)))?,
-            cpu_features: hibernal_sandbox::runsc::cpu_features(&config.runsc)?,
+
             data_dir: dir.clone(),
             bases: Bases::open(dir.join("bases"))?,
-            turns: Semaphore::new(turns()),
+            turns: Arc::new(Semaphore::new(turns())),
             host: Host::open(dir)?,
         })
     }
 
-    /// For work that a caller is waiting on.
-    pub async fn turn(&self) -> SemaphorePermit<'_> {
-        self.turns.acquire().await.expect("it is never closed")
+    /// For work that a caller is waiting on. It ends by itself, so that a slow wake holds up no other.
+    pub async fn turn(&self) -> DropGuard {
+        let (permit, over) = (self.turns.clone().acquire_owned().await, CancellationToken::new());
+        tokio::spawn(timeout(LONGEST_TURN, over.clone().cancelled_owned()).map(move |_| drop(permit)));
+        over.drop_guard()
     }
 
     /// How many sandboxes can be made in the background now without delaying a caller.
@@ -62,13 +69,9 @@ impl Machine {
         cores().div_ceil(2).saturating_sub(turns() - self.turns.available_permits())
     }
 
-    /// Blocks. After a failed write, so that the next may succeed.
-    pub fn make_disk_room(&self) {
-        if rustix::fs::statvfs(&self.data_dir)
+    pub fn is_disk_nearly_full(&self) -> bool {
+        rustix::fs::statvfs(&self.data_dir)
             .is_ok_and(|disk| disk.f_bavail * disk.f_frsize < NEARLY_FULL_BYTES)
-        {
-            self.vault.drop_plain();
-        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use hibernal_api::ate;
@@ -38,11 +39,12 @@ pub struct Note {
 pub struct Notebook {
     sandbox: Arc<Sandbox>,
     note: Mutex<(Note, bool)>,
+    pub wants_suspend: AtomicBool,
 }
 
 impl Notebook {
     pub fn new(sandbox: Arc<Sandbox>, note: Note) -> Arc<Self> {
-        Arc::new(Self { sandbox, note: Mutex::new((note, false)) })
+        Arc::new(Self { sandbox, note: Mutex::new((note, false)), wants_suspend: AtomicBool::new(false) })
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Note) -> T) -> T {

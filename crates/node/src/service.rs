@@ -9,7 +9,7 @@ use hibernal_api::entrance::{Directory, Entrance};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{
     Activity, ActorId, CaptureRequest, Captured, Description, Event, Instance, Node, OnProgress, Origin,
-    SnapshotRef, Stop, Template, WakeError, WakeRequest,
+    Place, SnapshotRef, Stop, Template, WakeError, WakeRequest,
 };
 use hibernal_api::{ate, hibernal};
 use hibernal_sandbox::{MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, blocking};
@@ -133,8 +133,8 @@ impl Node for LocalNode {
         self.pool.cool(|uid, _| uid == template_uid).await;
     }
 
-    async fn remove_stored(&self, uri: &str) -> Result<(), Status> {
-        self.remove_object(uri).await.map_err(failed)
+    async fn remove_stored(&self, uri: &str, from: Place) -> Result<(), Status> {
+        self.remove_object(uri, from).await.map_err(failed)
     }
 
     fn keep_unsent(&self, uris: &[String]) {

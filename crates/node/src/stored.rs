@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use hibernal_api::ate::Tier;
-use hibernal_api::node::{ActorId, SnapshotRef};
+use hibernal_api::node::{ActorId, Place, SnapshotRef};
 use hibernal_sandbox::{Spec, blocking};
 use hibernal_snapshot::{Presence, snapshot_of};
 use tonic::Status;
@@ -45,7 +45,16 @@ impl LocalNode {
         Ok(())
     }
 
-    pub(crate) async fn remove_object(&self, uri: &str) -> Result<()> {
+    /// After a failed write, so that the next may succeed.
+    pub(crate) async fn make_disk_room(&self) {
+        if self.machine.is_disk_nearly_full() {
+            self.pool.keeping.discard(|_| true).await;
+            let vault = self.machine.vault.clone();
+            blocking(move || vault.drop_plain()).await;
+        }
+    }
+
+    pub(crate) async fn remove_object(&self, uri: &str, from: Place) -> Result<()> {
         if let Some(snapshot) = snapshot_of(uri) {
             self.pool.keeping.discard(|remains| remains.capture.uri == snapshot).await;
             let base = self.machine.bases.path(snapshot);
@@ -55,7 +64,8 @@ impl LocalNode {
                 blocking(move || std::fs::remove_dir_all(base)).await?;
             }
         }
-        Ok(self.machine.vault.remove(uri).await?)
+        let vault = &self.machine.vault;
+        Ok(if from == Place::Node { vault.forget(uri).await } else { vault.remove(uri).await }?)
     }
 
     pub(crate) async fn retire(&self, name: &str) -> Result<(), Status> {

@@ -39,7 +39,7 @@ impl LocalNode {
     async fn run(
         &self,
         request: &WakeRequest,
-        furnished: Furnished<'_>,
+        furnished: Furnished,
         seat: Seat,
     ) -> Result<Arc<Running>, WakeError> {
         let Furnished { sandbox, stamps, tier, provenance, fidelity, start } = furnished;

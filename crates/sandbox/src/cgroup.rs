@@ -22,6 +22,14 @@ enum Layout {
     Hybrid,
 }
 
+/// Since a sandbox was made, gVisor's own included.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuTime {
+    pub used: Duration,
+    /// While something in it could have run and was not let.
+    pub waited: Duration,
+}
+
 #[derive(Clone)]
 pub(crate) struct Cgroup {
     layout: Layout,
@@ -139,10 +147,16 @@ impl Cgroup {
         events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|kills| kills != "0"))
     }
 
-    pub(crate) fn cpu_time(&self) -> Duration {
-        let stat = fs::read_to_string(self.unified().join("cpu.stat")).unwrap_or_default();
-        let micros = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok());
-        Duration::from_micros(micros.unwrap_or_default())
+    pub(crate) fn cpu_time(&self) -> CpuTime {
+        let micros = |file, label| {
+            let text = fs::read_to_string(self.unified().join(file)).ok()?;
+            text.split_once(label)?.1.split_whitespace().next()?.parse().ok().map(Duration::from_micros)
+        };
+        // Some kernels keep no record of pressure.
+        CpuTime {
+            used: micros("cpu.stat", "usage_usec ").unwrap_or_default(),
+            waited: micros("cpu.pressure", "total=").unwrap_or_default(),
+        }
     }
 
     pub(crate) fn procs_file(&self) -> io::Result<File> {

@@ -70,8 +70,7 @@ impl Disk {
         }
     }
 
-    /// Fails if a write never reached the backing file, as when the host's disk filled up.
-    pub fn check_writes(&self) -> io::Result<()> {
+    pub(crate) fn sync(&self) -> io::Result<()> {
         Ok(rustix::fs::syncfs(open_directory(self.mount.as_fd(), ".")?)?)
     }
 }

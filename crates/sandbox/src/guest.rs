@@ -72,6 +72,14 @@ impl Guest {
         self.requests.lock().await.write_all(line.as_bytes()).await
     }
 
+    /// Waits for an answer to a new request.
+    pub(crate) async fn ping(&self) -> anyhow::Result<()> {
+        let mut status = self.status.clone();
+        status.mark_unchanged();
+        self.send(&Request::Report).await?;
+        Ok(status.changed().await?)
+    }
+
     /// The first status that `wanted` accepts, or `None` if the guest has broken the protocol.
     pub(crate) async fn until(&self, wanted: impl Fn(&Status) -> bool) -> Option<Status> {
         self.status.clone().wait_for(|status| status.as_ref().is_some_and(&wanted)).await.ok()?.clone()

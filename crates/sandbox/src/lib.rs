@@ -18,6 +18,7 @@ mod runtime;
 mod sandbox;
 mod spec;
 
+pub use cgroup::CpuTime;
 pub use disk::{Disk, Tree};
 pub use guest::OUTPUT_BUFFER;
 pub use hibernal_guest::Workload;

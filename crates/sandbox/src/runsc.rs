@@ -108,8 +108,11 @@ pub fn check_fit(binary: &Path) -> Result<()> {
 }
 
 /// Those that a sandbox here is offered. Its memory restores only where all of them are.
-pub fn cpu_features(binary: &Path) -> Result<Vec<String>> {
-    let listed = Command::new(binary).arg("cpu-features").output().context("running runsc cpu-features")?;
+pub(crate) fn cpu_features(binary: &Path) -> Result<Vec<String>> {
+    let listed = Command::new(binary)
+        .arg("cpu-features")
+        .output()
+        .with_context(|| format!("running {}", binary.display()))?;
     ensure!(listed.status.success(), "runsc cpu-features failed: {}", listed.status);
     Ok(String::from_utf8_lossy(&listed.stdout).trim().split(',').map(String::from).collect())
 }

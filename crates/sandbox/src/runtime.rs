@@ -1,6 +1,7 @@
 //! Kept copies of `runsc` and the guest, by digest. Memory restores only under the pair that saved it,
 //! so an upgrade adds a pair and removes none.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -31,6 +32,8 @@ pub struct Runtime {
 pub struct Runtimes {
     dir: PathBuf,
     current: Runtime,
+    /// By the digest of each kept `runsc`, since releases differ in what they list.
+    cpu_features: HashMap<String, Vec<String>>,
 }
 
 impl Runtimes {
@@ -57,7 +60,14 @@ impl Runtimes {
         };
         let current =
             keep_both().with_context(|| format!("copying {} to {}", runsc.display(), dir.display()))?;
-        Ok(Self { dir, current })
+        let mut runtimes = Self { dir, current, cpu_features: HashMap::new() };
+        for name in runtimes.names() {
+            if let Some(digest) = name.strip_prefix("runsc-") {
+                let features = crate::runsc::cpu_features(&runtimes.dir.join(&name).join("runsc"))?;
+                runtimes.cpu_features.insert(digest.to_owned(), features);
+            }
+        }
+        Ok(runtimes)
     }
 
     /// The `runsc` that was last added to `dir`.
@@ -87,6 +97,10 @@ impl Runtimes {
         let (kept, aside) = (self.dir.join(name), self.dir.join(name).with_extension("old"));
         fs::rename(kept, &aside)?;
         fs::remove_dir_all(aside)
+    }
+
+    pub fn cpu_features(&self, id: &RuntimeId) -> &[String] {
+        self.cpu_features.get(&id.runsc).map_or(&[], Vec::as_slice)
     }
 
     pub fn find(&self, id: &RuntimeId) -> Option<Runtime> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::FutureExt;
-use futures::future::{join_all, select_all};
+use futures::future::{join_all, select_all, try_join_all};
 use hibernal_guest::{Request, Status, Workload};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal};
@@ -22,6 +22,7 @@ use tokio::task::JoinHandle;
 
 use crate::bundle::{self, container_id};
 use crate::cgroup::Cgroup;
+use crate::cgroup::CpuTime;
 use crate::guest::Guest;
 use crate::mounts::{self, Mounts};
 use crate::place::{NOTE, Place};
@@ -30,6 +31,7 @@ use crate::{Disk, Network, Spec, Tree, VolumeSource, blocking, network};
 
 const RECORD: &str = "sandbox.json";
 const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Why a sandbox is of no more use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -207,7 +209,7 @@ impl Sandbox {
             }
             anyhow::Ok(())
         };
-        self.while_alive(started).await
+        self.while_alive(started, GUEST_TIMEOUT).await
     }
 
     /// Returns as soon as the workload goes on, which if `lazily` is while its pages still load.
@@ -228,7 +230,7 @@ impl Sandbox {
         tokio::select! {
             restored = &mut restoring => {
                 restored??;
-                self.while_alive(answered().map(|_| Ok(()))).await
+                self.while_alive(answered().map(|_| Ok(())), GUEST_TIMEOUT).await
             }
             _ = answered() => {
                 *self.restoring.lock() = Some(restoring);
@@ -257,8 +259,7 @@ impl Sandbox {
         self.signal_kernel(Signal::CONT)
     }
 
-    /// All that it has used, gVisor's own included.
-    pub fn cpu_time(&self) -> Duration {
+    pub fn cpu_time(&self) -> CpuTime {
         self.place.cgroup.cpu_time()
     }
 
@@ -276,6 +277,23 @@ impl Sandbox {
         self.signal_kernel(Signal::STOP)?;
         // The least there is, for a thread that only computes.
         self.place.cgroup.limit_cpu(0)
+    }
+
+    /// Memory in which a guest has been killed or stopped would restore to nothing of use.
+    pub async fn check_guests(&self) -> Result<()> {
+        let answered = try_join_all(self.guests.iter().map(Guest::ping)).map(|answers| answers.map(drop));
+        self.while_alive(answered, PING_TIMEOUT).await.context("its PID 1 may have been killed or stopped")
+    }
+
+    /// Fails, from then on, once a write has not reached the host's disk, as when that filled up.
+    pub fn check_writes(&self) -> Result<()> {
+        // The kernel tells of it only once.
+        let marker = self.place.dir.join("lost-writes");
+        if let Err(error) = self.disk()?.sync() {
+            fs::write(&marker, error.to_string())?;
+        }
+        let Ok(cause) = fs::read_to_string(marker) else { return Ok(()) };
+        bail!("the host's disk lost some of its files' contents ({cause}); make room, and revert it")
     }
 
     /// Stops the workload, so that its memory and files can be captured at one instant.
@@ -384,9 +402,9 @@ impl Sandbox {
         }
     }
 
-    async fn while_alive(&self, talk: impl Future<Output = Result<()>>) -> Result<()> {
+    async fn while_alive(&self, talk: impl Future<Output = Result<()>>, patience: Duration) -> Result<()> {
         tokio::select! {
-            talked = tokio::time::timeout(GUEST_TIMEOUT, talk) => talked.map_err(|_| anyhow!("the guest did not answer"))?,
+            talked = tokio::time::timeout(patience, talk) => talked.map_err(|_| anyhow!("the guest did not answer"))?,
             () = self.kernel_died() => bail!("the sandbox died"),
         }
     }

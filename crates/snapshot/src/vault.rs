@@ -109,6 +109,12 @@ impl Vault {
 
     /// Removes an object from storage and from the node. It may be repeated.
     pub async fn remove(self: &Arc<Self>, uri: &str) -> Result<(), Error> {
+        self.forget(uri).await?;
+        self.storage.delete(uri).await
+    }
+
+    /// Removes it from the node alone. No upload of it is under way afterwards, or can begin.
+    pub async fn forget(self: &Arc<Self>, uri: &str) -> Result<(), Error> {
         let name = local_name(uri);
         let _moving = self.lock(&name).await;
         let (vault, image) = (self.clone(), snapshot_of(uri).map(memory_name));
@@ -120,8 +126,7 @@ impl Vault {
                 _ => Ok(()),
             }
         })
-        .await?;
-        self.storage.delete(uri).await
+        .await
     }
 
     /// Blocks. No snapshot may be being written.

@@ -136,7 +136,8 @@ impl Writer {
         new.push((uri.clone(), file.into_temp_path()));
         let new_bytes = vault.post(new)?;
         if has_memory {
-            vault.plain.insert(&memory_name(&snapshot.uri), &memory.keep())?;
+            // It is only a cache: the packs give the same image.
+            let _ = vault.plain.insert(&memory_name(&snapshot.uri), &memory.keep());
         }
 
         let mut objects: Vec<_> = manifest.used_packs().map(|pack| pack.uri.clone()).chain([uri]).collect();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hibernal_api::ate::{self, ActorState, DurabilityMode, ObjectRef, SnapshotOwner};
-use hibernal_api::node::{CaptureRequest, Captured, Secret, SnapshotRef};
+use hibernal_api::node::{CaptureRequest, Captured, Place, Secret, SnapshotRef};
 use hibernal_store::{ActorRecord, NewSnapshot, Record, TemplateRecord};
 
 use super::id;
@@ -111,6 +111,13 @@ impl Control {
             runtimes: captured.runtimes.clone(),
             objects: captured.objects.clone(),
         };
-        self.store.update(holder, Some(&added), change).await.on::<R>(&holder.reference())
+        let recorded = self.store.update(holder, Some(&added), change).await;
+        if recorded.is_err() && matches!(self.store.snapshot(&snapshot.uuid).await, Ok(None)) {
+            for own in captured.objects.iter().filter(|uri| uri.starts_with(&reference.uri)) {
+                // What stays goes at the next start.
+                let _ = self.node.remove_stored(own, Place::Node).await;
+            }
+        }
+        recorded.on::<R>(&holder.reference())
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-const FEWEST: usize = 2;
+const WHILE_QUIET: usize = 2;
+const WHILE_IN_USE: usize = 6;
 const MOST: usize = 32;
 /// Takes this close together come faster than a refill.
 const BURST: Duration = Duration::from_secs(1);
@@ -34,7 +35,8 @@ impl Demand {
 
     pub fn wanted(&self, now: Instant) -> usize {
         let (burst, at) = self.peak;
-        if now - at < MEMORY { burst.max(FEWEST) } else { FEWEST }
+        let in_use = self.recent.front().is_some_and(|take| now - *take < MEMORY);
+        (if now - at < MEMORY { burst } else { 0 }).max(if in_use { WHILE_IN_USE } else { WHILE_QUIET })
     }
 }
 
@@ -70,12 +72,13 @@ mod tests {
     fn a_shelf_follows_bursts_and_not_steady_use() {
         let start = Instant::now();
         let mut demand = Demand::new(start);
+        assert_eq!(demand.wanted(start), WHILE_QUIET);
         (0..100).for_each(|second| demand.record(start + Duration::from_secs(second)));
         let later = start + Duration::from_secs(200);
-        assert_eq!(demand.wanted(later), FEWEST);
+        assert_eq!(demand.wanted(later), WHILE_IN_USE);
         (0..7).for_each(|_| demand.record(later));
         assert_eq!(demand.wanted(later + BURST * 5), 7);
-        assert_eq!(demand.wanted(later + MEMORY), FEWEST);
+        assert_eq!(demand.wanted(later + MEMORY), WHILE_QUIET);
         (0..500).for_each(|_| demand.record(later + MEMORY));
         assert_eq!(demand.wanted(later + MEMORY), MOST);
     }

@@ -22,6 +22,9 @@ const REDIRECT: &[u8] = b"trusted.overlay.redirect";
 /// Above a path, a link target and all the xattrs that ext4 holds for a file.
 const LONGEST_ENTRY: u32 = 1 << 20;
 
+/// For a tree's entries together, since a workload chooses them and some are held in memory.
+const LONGEST_LISTING: usize = 256 << 20;
+
 /// Parents come before their children. A regular file's entry is followed by what the `Sink` says of its contents.
 #[derive(Clone, PartialEq, Message)]
 struct Entry {
@@ -94,11 +97,24 @@ fn open_directory(root: BorrowedFd<'_>, path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat2(root, path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), resolve)?)
 }
 
+/// Adds one entry to a listing's size.
+fn count(total: &mut usize, bytes: usize) -> io::Result<()> {
+    const OVERHEAD: usize = 32;
+    *total += bytes + OVERHEAD;
+    if *total <= LONGEST_LISTING {
+        return Ok(());
+    }
+    let most = LONGEST_LISTING >> 20;
+    Err(io::Error::other(format!("there are too many files: their paths and attributes pass {most} MiB")))
+}
+
 /// Sorted, so that equal trees give equal streams.
 fn list(directory: &OwnedFd) -> io::Result<Vec<std::ffi::OsString>> {
-    let mut names = Vec::new();
+    let (mut names, mut bytes) = (Vec::new(), 0);
     for entry in rustix::fs::Dir::read_from(directory)? {
-        match entry?.file_name().to_bytes() {
+        let entry = entry?;
+        count(&mut bytes, entry.file_name().count_bytes())?;
+        match entry.file_name().to_bytes() {
             b"." | b".." => {}
             name => names.push(OsStr::from_bytes(name).to_owned()),
         }

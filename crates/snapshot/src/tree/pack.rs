@@ -9,9 +9,10 @@ use std::os::unix::ffi::OsStrExt;
 
 use std::path::{Path, PathBuf};
 
+use prost::Message;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
-use super::{Entry, REDIRECT, Xattr, list, naming, open_directory, xattr_names};
+use super::{Entry, REDIRECT, Xattr, count, list, naming, open_directory, xattr_names};
 use crate::TreeSummary;
 
 /// `PATH_MAX`, less its terminator.
@@ -23,8 +24,13 @@ pub trait Sink: Write {
 }
 
 pub fn pack(root: BorrowedFd<'_>, archive: &mut impl Sink) -> io::Result<TreeSummary> {
-    let mut packer =
-        Packer { archive, summary: TreeSummary::default(), links: HashMap::new(), buffer: vec![0; 1 << 16] };
+    let mut packer = Packer {
+        archive,
+        summary: TreeSummary::default(),
+        listed_bytes: 0,
+        links: HashMap::new(),
+        buffer: vec![0; 1 << 16],
+    };
     let top = PathBuf::from(".");
     packer.add(&open_directory(root, &top)?, top.as_os_str(), &top)?;
     // Depth first, with only the names of the directories on the way down in memory.
@@ -49,6 +55,7 @@ pub fn pack(root: BorrowedFd<'_>, archive: &mut impl Sink) -> io::Result<TreeSum
 struct Packer<'a, W> {
     archive: &'a mut W,
     summary: TreeSummary,
+    listed_bytes: usize,
     /// The first path of each inode that has several.
     links: HashMap<u64, Vec<u8>>,
     buffer: Vec<u8>,
@@ -119,6 +126,7 @@ impl<W: Sink> Packer<'_, W> {
 
     fn write(&mut self, entry: &Entry) -> io::Result<()> {
         self.summary.entries += 1;
+        count(&mut self.listed_bytes, entry.encoded_len())?;
         entry.write(self.archive)
     }
 
