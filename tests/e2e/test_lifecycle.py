@@ -129,7 +129,9 @@ def test_an_operation_outlives_a_caller_that_gives_up(gated, runsc):
     assert gated.api.GetWorker(worker={"name": "local"}).status.allocated.actors == 0
 
 
-@pytest.mark.parametrize(("script", "code"), [("exit 0", 0), ("exit 7", 7), ("kill -KILL $$", 137)])
+@pytest.mark.parametrize(
+    ("script", "code"), [("exit 0", 0), ("exit 7", 7), ("kill -KILL $$", 137), ("kill 1; sleep 9", 143)]
+)
 def test_an_exit_is_a_crash_with_its_code_and_last_lines(actor, script, code):
     actor.send(f"echo last words >&3; {script}")
     status = actor.wait_for("CRASHED")
@@ -179,3 +181,14 @@ def test_a_failed_start_is_a_crash(space, fields, phrase):
         actor.resume()
     assert actor.state == "CRASHED"
     assert phrase in actor.status.crash.message
+
+
+def test_a_workload_that_stops_its_guest_cannot_replace_its_last_good_snapshot(actor):
+    actor.mark("good")
+    actor.suspend()
+    actor.mark("bad")
+    actor.sh("kill -STOP 1")
+    with refused("INTERNAL", "PID 1"):
+        actor.suspend()
+    actor.revert()
+    assert actor.marks() == ["good"] * 3

@@ -121,3 +121,17 @@ def test_a_wake_that_needs_an_unreachable_bucket_is_refused_until_it_is_back(sto
         actor.resume()
     assert actor.state == "SUSPENDED"
     assert actor.marks() == ["kept"] * 3
+
+
+def test_an_outage_does_not_fill_the_outbox_with_superseded_snapshots(server, store, actor):
+    actor.count()
+    with store.outage():
+        for _ in range(8):
+            actor.sh("head -c 1m /dev/urandom >/data/file")
+            actor.checkpoint()
+
+        def unsent():
+            return [file.stem for file in (server.data_dir / "outbox").glob("*.manifest")]
+
+        until(lambda: unsent() == [actor.status.snapshots[-1].uuid], "all but the newest to be dropped")
+    actor.wait_for_upload()
