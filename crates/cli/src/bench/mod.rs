@@ -95,9 +95,10 @@ enum Case {
     Density,
 }
 
-/// These share a server for each workload, with its snapshots in a directory.
-const DIRECTORY_CASES: [Case; 6] =
-    [Case::New, Case::WakeFrozen, Case::WakeResident, Case::WakeLocal, Case::Burst, Case::Fork];
+/// These share a server for each workload, with its snapshots in a directory. The last three come last
+/// because they leave the pools fuller.
+const DIRECTORY_CASES: [Case; 7] =
+    [Case::New, Case::WakeFrozen, Case::WakeResident, Case::WakeLocal, Case::Burst, Case::Stored, Case::Fork];
 /// These share one with its snapshots in S3.
 const BUCKET_CASES: [Case; 2] = [Case::Suspend, Case::WakeRemote];
 
@@ -149,19 +150,15 @@ struct Bench {
 impl Bench {
     async fn measure(&self) -> Result<()> {
         self.check_inputs()?;
-        for &workload in self.workloads() {
-            if self.wants_any(&DIRECTORY_CASES) {
+        for &workload in Workload::value_variants() {
+            if self.runs_any(&DIRECTORY_CASES, workload) {
                 self.measure_with_directory(workload).await?;
                 self.scratch.clear().await?;
             }
-            if self.wants_any(&BUCKET_CASES) {
+            if self.runs_any(&BUCKET_CASES, workload) {
                 self.measure_with_bucket(workload).await?;
                 self.scratch.clear().await?;
             }
-        }
-        if self.wants(Case::Stored) {
-            stored::measure(&Trial::start(self, Workload::Python, None).await?).await?;
-            self.scratch.clear().await?;
         }
         if self.wants(Case::Image) {
             image::measure(self).await?;
@@ -177,24 +174,17 @@ impl Bench {
 
     async fn measure_with_directory(&self, workload: Workload) -> Result<()> {
         let mut trial = Trial::start(self, workload, None).await?;
-        if self.wants(Case::New) {
-            starts::new(&trial).await?;
-        }
-        if self.wants(Case::WakeFrozen) {
-            wakes::frozen(&trial).await?;
-        }
-        if self.wants(Case::WakeResident) {
-            wakes::resident(&trial).await?;
-        }
-        if self.wants(Case::WakeLocal) {
-            wakes::local(&trial).await?;
-        }
-        // These two come last, because pools follow demand.
-        if self.wants(Case::Burst) {
-            starts::burst(&trial).await?;
-        }
-        if self.wants(Case::Fork) {
-            fork::measure(&mut trial).await?;
+        for case in DIRECTORY_CASES.into_iter().filter(|case| self.runs(*case, workload)) {
+            match case {
+                Case::New => starts::new(&trial).await?,
+                Case::WakeFrozen => wakes::frozen(&trial).await?,
+                Case::WakeResident => wakes::resident(&trial).await?,
+                Case::WakeLocal => wakes::local(&trial).await?,
+                Case::Burst => starts::burst(&trial).await?,
+                Case::Stored => stored::measure(&trial).await?,
+                Case::Fork => fork::measure(&mut trial).await?,
+                other => unreachable!("{other} has a server of its own"),
+            }
         }
         Ok(())
     }
@@ -213,17 +203,12 @@ impl Bench {
 
     /// So that a long run does not fail near its end.
     fn check_inputs(&self) -> Result<()> {
-        for (cases, workloads) in [
-            (&DIRECTORY_CASES[..], self.workloads()),
-            (&BUCKET_CASES, self.workloads()),
-            (&[Case::Stored, Case::Density], &[Workload::Python]),
-            (&[Case::Ingress], &[Workload::Static]),
-        ] {
-            if self.wants_any(cases) {
-                workloads.iter().try_for_each(|workload| workload.layout(&self.args.images).map(drop))?;
+        for &workload in Workload::value_variants() {
+            if self.runs_any(Case::value_variants(), workload) {
+                workload.layout(&self.args.images)?;
             }
         }
-        if self.wants_any(&BUCKET_CASES) {
+        if BUCKET_CASES.into_iter().any(|case| self.wants(case)) {
             self.weed()?;
         }
         Ok(())
@@ -241,8 +226,18 @@ impl Bench {
         }
     }
 
-    fn wants_any(&self, cases: &[Case]) -> bool {
-        cases.iter().any(|case| self.wants(*case))
+    fn runs(&self, case: Case, workload: Workload) -> bool {
+        let workloads: &[Workload] = match case {
+            Case::Image => &[],
+            Case::Ingress => &[Workload::Static],
+            Case::Stored | Case::Density => &[Workload::Python],
+            _ => self.workloads(),
+        };
+        self.wants(case) && workloads.contains(&workload)
+    }
+
+    fn runs_any(&self, cases: &[Case], workload: Workload) -> bool {
+        cases.iter().any(|case| self.runs(*case, workload))
     }
 
     fn workloads(&self) -> &[Workload] {

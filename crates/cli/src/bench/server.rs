@@ -198,7 +198,8 @@ fn memory_bytes(sandbox: &Path) -> Option<u64> {
 
 /// The server has finished making it, and by `runsc`'s state file nothing has been restored into it.
 fn is_prepared(sandbox: &Path) -> bool {
-    let files = scratch::file_sizes(&sandbox.join("runsc")).unwrap_or_default().into_iter().map(|(path, _)| path);
+    let files =
+        scratch::file_sizes(&sandbox.join("runsc")).unwrap_or_default().into_iter().map(|(path, _)| path);
     let mut states = files.filter(|path| path.extension().is_some_and(|it| it == "state"));
     let state = states.find_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
     sandbox.join("sandbox.json").exists() && state.is_some_and(|state| state["status"] == "created")

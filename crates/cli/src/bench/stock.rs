@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::http::Route;
 use super::processes::{self, command, output};
+use super::scratch::Scratch;
 use super::workload::{self, PORT, PROBE_PATH, Workload};
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
@@ -22,6 +23,7 @@ const OUTER_MAC: &str = "02:00:00:00:00:01";
 pub struct Stock {
     runsc: PathBuf,
     dir: PathBuf,
+    rootfs: PathBuf,
     /// The `process` of every sandbox's OCI spec.
     process: Value,
     made: Cell<u32>,
@@ -46,15 +48,21 @@ impl Slot {
 }
 
 impl Stock {
-    /// Unpacks the image. Sandboxes share it: by default `runsc` keeps their changes in its own overlay.
-    pub async fn new(runsc: PathBuf, dir: PathBuf, workload: Workload, layout: &Path) -> Result<Self> {
-        workload::umoci_unpack(layout, &dir).await?;
-        let mut spec: Value = serde_json::from_slice(&fs::read(dir.join("config.json"))?)?;
+    /// Unpacks the image, once in a run. Sandboxes share it: by default `runsc` keeps their changes in its
+    /// own overlay.
+    pub async fn new(runsc: PathBuf, scratch: &Scratch, workload: Workload, layout: &Path) -> Result<Self> {
+        let (dir, unpacked) =
+            (scratch.baseline_dir(), scratch.root().join(format!("unpacked-{}", workload.image())));
+        if !unpacked.exists() {
+            workload::umoci_unpack(layout, &unpacked).await?;
+        }
+        fs::create_dir(&dir)?;
+        let mut spec: Value = serde_json::from_slice(&fs::read(unpacked.join("config.json"))?)?;
         let mut process = spec["process"].take();
         process["terminal"] = false.into();
         let env = process["env"].as_array_mut().context("umoci gave no environment")?;
         env.extend(workload.env().map(|(name, value)| format!("{name}={value}").into()));
-        Ok(Self { runsc, dir, process, made: Cell::new(0) })
+        Ok(Self { runsc, dir, rootfs: unpacked.join("rootfs"), process, made: Cell::new(0) })
     }
 
     pub async fn prepare(&self) -> Result<Slot> {
@@ -63,7 +71,7 @@ impl Stock {
         let (inner, outer) = networks().await?;
         let spec = json!({
             "ociVersion": "1.1.0",
-            "root": {"path": self.dir.join("rootfs")},
+            "root": {"path": self.rootfs},
             "process": self.process,
             "linux": {"namespaces": [
                 {"type": "pid"}, {"type": "mount"}, {"type": "ipc"}, {"type": "uts"},

@@ -29,7 +29,7 @@ impl<'a> Trial<'a> {
         let server = Server::start(&bench.scratch, bucket).await?;
         server.deploy(workload, &layout).await?;
         let runsc = server.api.config().runsc.clone();
-        let stock = Stock::new(runsc, bench.scratch.baseline_dir(), workload, &layout).await?;
+        let stock = Stock::new(runsc, &bench.scratch, workload, &layout).await?;
         Ok(Self { bench, workload, golden: stock.golden().await?, server, stock })
     }
 

@@ -33,8 +33,12 @@ impl Workload {
         }
     }
 
+    pub fn image(self) -> &'static str {
+        if self == Self::Ballast { Self::Python } else { self }.name()
+    }
+
     pub fn layout(self, images: &Path) -> Result<PathBuf> {
-        let image = if self == Self::Ballast { Self::Python } else { self }.name();
+        let image = self.image();
         let layout = images.join(image);
         ensure!(
             layout.join("index.json").is_file(),
