@@ -9,9 +9,6 @@ from rig.paths import WORKLOADS
 from rig.snapshots import is_stored
 from rig.waiting import until
 
-# Longer than a file's times stay too fresh to be trusted.
-SETTLE = 1.2
-
 
 def generations(actor):
     return [snapshot.generation for snapshot in actor.status.snapshots]
@@ -38,7 +35,7 @@ def test_only_a_running_actor_can_be_checkpointed(actor):
 
 
 def test_periodic_checkpoints_spare_open_requests_and_stop_with_activity(space, background):
-    actor = space.actor(policy=policy(checkpoint_every=0.3))
+    actor = space.actor(policy=policy(checkpoint_every=1))
     actor.mark("saved")
     waiting = background(actor.sh, "echo begun >&3; until [ -e /data/go ]; do sleep 0.2; done; echo ended")
     actor.wait_for_log("begun")
@@ -49,7 +46,7 @@ def test_periodic_checkpoints_spare_open_requests_and_stop_with_activity(space, 
 
     def at_rest():
         before = actor.status.last_assigned_generation
-        time.sleep(1.5)
+        time.sleep(2)
         return actor.status.last_assigned_generation == before
 
     until(at_rest, "checkpoints of an idle actor to stop")
@@ -66,7 +63,6 @@ def test_writes_through_a_shared_mapping_are_caught(server, space):
     steps = [actor.checkpoint, actor.checkpoint, actor.suspend, actor.suspend]
     for number, save in enumerate(steps):
         assert actor.request("POST", content=f"word{number}").status_code == 204
-        time.sleep(SETTLE)
         save()
         saved[actor.status.last_assigned_generation] = f"word{number}"
     for generation, word in saved.items():
@@ -78,7 +74,6 @@ def test_writes_through_a_shared_mapping_are_caught(server, space):
 def test_a_file_rewritten_with_its_old_size_and_time_is_caught(actor):
     rewrite = "for f in /root/file /data/file; do echo {} 1<>$f; touch -d 2001-02-03 $f; done"
     actor.sh(rewrite.format("old"))
-    time.sleep(SETTLE)
     actor.checkpoint()
     actor.sh(rewrite.format("new"))
     actor.suspend_to("PACKED")

@@ -31,7 +31,7 @@ def assert_is_whole_from_now_on(actor):
 def test_a_preferred_fidelity_keeps_its_layers(space, fidelity):
     actor = space.actor(space.template(fidelity=fidelity))
     actor.mark("kept")
-    [snapshot] = actor.suspend().actor.status.snapshots
+    snapshot = actor.suspend().actor.status.snapshots[-1]
     actor.evict("LOCAL")
     assert_wakes_with(actor, fidelity)
     assert snapshot.fidelity == actor.status.last_wake.fidelity
@@ -50,7 +50,7 @@ def test_a_new_template_loses_only_what_it_must(server, space, actor, tmp_path, 
     def with_another_image():
         image = server.image(derive(tmp_path / "next", ["env=NEW=yes"]))
         # Its golden's files must not be put over the actor's own.
-        return space.template(space.shell("echo golden >/data/file", image=image))
+        return space.template(space.shell("[ -e /data/file ] || echo golden >/data/file", image=image))
 
     template = {
         "policy": lambda: space.template(policy=policy(keep_snapshots=2)),

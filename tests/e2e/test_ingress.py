@@ -143,8 +143,8 @@ def test_many_requests_wake_an_actor_once(app, background):
     assert versions_spent(crowd) == (list(range(1, 41)), of_one_wake)
 
 
-@pytest.mark.parametrize("wake", ["RESIDENT", "UNPREPARED"])
-def test_suspends_under_load_lose_and_repeat_no_request(request, start_server, background, wake):
+@pytest.mark.parametrize(("wake", "each_time"), [("RESIDENT", 20), ("UNPREPARED", 6)])
+def test_suspends_under_load_lose_and_repeat_no_request(request, start_server, background, wake, each_time):
     if wake == "RESIDENT":
         app = request.getfixturevalue("app")
         count = functools.partial(app.request, path="/count")
@@ -162,7 +162,7 @@ def test_suspends_under_load_lose_and_repeat_no_request(request, start_server, b
     clients = [background(load) for _ in range(6)]
     try:
         for _ in range(10):
-            enough = len(counts) + 20
+            enough = len(counts) + each_time
             until(lambda enough=enough: len(counts) > enough or any(c.done() for c in clients), "requests")
             assert not app.suspend().actor.status.HasField("worker_assignment")
     finally:

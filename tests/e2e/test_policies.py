@@ -19,9 +19,9 @@ def assert_left_awake(actor):
     assert (actor.tier, actor.status.last_assigned_generation) == ("RUNNING", before)
 
 
-def ask_node(actor, path):
-    """The status of the reply to a POST from inside the sandbox to the node."""
-    request = rf"POST {path} HTTP/1.1\r\nHost: node\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+def ask_node(actor, path, method="POST"):
+    """The status of the reply to a request from inside the sandbox to the node."""
+    request = rf"{method} {path} HTTP/1.1\r\nHost: node\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
     # The pause keeps the connection open for the reply.
     return int(actor.sh(f"(printf '{request}'; sleep 0.2) | nc 169.254.17.1 80").split()[1])
 
@@ -104,12 +104,12 @@ def test_holds_are_bounded_and_end_with_a_suspend(actor):
 
 def test_an_actor_can_hold_itself_awake(space):
     actor = space.actor(policy=SUSPENDING)
-    assert ask_node(actor, "/holds/thinking?seconds=600") == 204
+    assert ask_node(actor, "/holds/thinking?seconds=600", "PUT") == 204
     for bad in ("/holds/a?seconds=soon", "/holds/a?seconds=86401", "/holds/Not_A_Label?seconds=1", "/other"):
         assert ask_node(actor, bad) in (400, 404)
     assert holds(actor) == ["thinking"]
     assert_left_awake(actor)
-    assert ask_node(actor, "/holds/thinking?seconds=0") == 204
+    assert ask_node(actor, "/holds/thinking", "DELETE") == 204
     actor.wait_for("SUSPENDED")
 
 

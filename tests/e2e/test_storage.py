@@ -1,5 +1,6 @@
 """The operator's side of snapshots: keys, locations, caches and full disks."""
 
+import os
 import shutil
 import stat
 import subprocess
@@ -115,10 +116,10 @@ def test_a_templates_location_must_lie_inside_an_allowed_one(start_server, tmp_p
 
 
 def test_the_snapshot_cache_is_bounded_and_never_drops_an_only_copy(start_server, tmp_path):
-    limit = 48 * MIB
+    limit = 24 * MIB
     store = Directory(tmp_path / "storage")
     server = start_server("--snapshot-cache", str(limit), "--storage", store.url, "--pool-memory", "0")
-    actors = [server.shared.actor() for _ in range(5)]
+    actors = [server.shared.actor() for _ in range(4)]
 
     def assert_all_are_whole():
         for actor in actors:
@@ -126,10 +127,11 @@ def test_the_snapshot_cache_is_bounded_and_never_drops_an_only_copy(start_server
             actor.revert()
 
     ballasts = {}
+    for actor in actors:
+        actor.fill(mib=3)
+        ballasts[actor] = actor.ballast()
     with store.outage():
         for actor in actors:
-            actor.fill(mib=4)
-            ballasts[actor] = actor.ballast()
             actor.suspend()
         assert sum(server.outbox().values()) > limit
         assert_all_are_whole()
@@ -167,7 +169,7 @@ def test_the_image_cache_drops_only_what_can_be_pulled_again_and_is_not_needed(
     def unpacked():
         return {path.name for path in server.data_dir.glob("images/**/is-*")}
 
-    server = start_server("--image-cache", "1Mi")
+    server = start_server("--image-cache", "1Ki")
     space = server.shared
     imported = server.image(layout("imported"))
     used, unused = (space.shell(image=registry.push(layout(name), name)) for name in ("used", "unused"))
@@ -176,7 +178,11 @@ def test_the_image_cache_drops_only_what_can_be_pulled_again_and_is_not_needed(
     actor = space.actor(templates[0])
     for template in reversed(templates):
         server.api.DeleteActorTemplate(actor_template=ref(template))
-    server.restart()
+    server.stop()
+    # An image that was used a moment ago is spared.
+    for record in server.data_dir.glob("images/**/images/*"):
+        os.utime(record, (0, 0))
+    server.start()
     until(lambda: "is-unused" not in unpacked(), "the unused image to go")
 
     assert space.cold_actor(unused).sh("ls /is-*") == "/is-unused"

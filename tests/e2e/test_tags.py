@@ -68,16 +68,15 @@ def test_a_tag_needs_a_scope_and_a_source_in_its_own_atespace(source):
         source.tag(metadata={"atespace": "shared", "name": "stolen"})
 
 
-def test_a_tag_waits_for_its_snapshots_upload(start_server, tmp_path, background):
+def test_a_tag_is_made_only_once_its_snapshot_is_stored(start_server, tmp_path):
     store = Directory(tmp_path / "storage")
     actor = start_server("--storage", store.url).shared.actor()
     actor.resume()
     with store.outage():
         actor.suspend()
-        tagging = background(actor.tag)
-        with pytest.raises(TimeoutError):
-            tagging.result(timeout=0.5)
-    snapshot = tagging.result().status.snapshot
+        with refused("UNAVAILABLE"):
+            actor.tag()
+    snapshot = actor.tag().status.snapshot
     assert is_stored(snapshot)
     assert store.sizes(uri(snapshot))
 

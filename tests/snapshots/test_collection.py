@@ -51,8 +51,10 @@ def test_data_that_no_kept_snapshot_needs_is_removed(store, actor):
     actor.fill(mib=4)
     first = actor.suspend("SYNCHRONOUS").actor.status.snapshots[-1]
     actor.sh("rm /dev/shm/ballast /root/ballast /data/ballast")
-    actor.mark("kept")
-    actor.suspend("SYNCHRONOUS")
+    # One snapshot finds that a pack is mostly dead, and the next leaves it out.
+    for _ in range(2):
+        actor.mark("kept")
+        actor.suspend("SYNCHRONOUS")
     own = uri(first).rpartition("/")[0]
     until(lambda: sum(store.sizes(own).values()) < first.new_bytes / 4, "the old data to go")
     actor.demote("REMOTE")

@@ -52,7 +52,7 @@ def test_checksums_hold_over_cycles_through_every_tier(kind, store, actor):
         actor.suspend()
 
     def by_idling():
-        actor.set_policy(suspend_after=0.05)
+        actor.set_policy(suspend_after=0.1)
         actor.wait_for("SUSPENDED")
         actor.wait_for_upload()
         actor.set_policy()

@@ -32,7 +32,7 @@ class Server:
         self.binary = BINARY
         # It has no cloud credentials but those that a test gives it.
         ours = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "GOOGLE_"))}
-        self._up_env = (
+        self.up_env = (
             ours | {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull} | (env or {})
         )
         self.config_file = data_dir / "client.json"
@@ -41,7 +41,7 @@ class Server:
 
     def _up(self, run, **options):
         command = up_command(self.data_dir, *self.flags, binary=self.binary)
-        return run(command, env=self._up_env, stdin=subprocess.DEVNULL, **options)
+        return run(command, env=self.up_env, stdin=subprocess.DEVNULL, **options)
 
     def refusal(self):
         """Why it does not start."""
