@@ -3,6 +3,8 @@
 #![allow(unsafe_code)]
 
 pub mod child;
+#[cfg(feature = "libmimalloc-sys")]
+pub mod heap;
 pub mod loop_device;
 #[cfg(feature = "memmap2")]
 pub mod mapping;

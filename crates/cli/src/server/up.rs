@@ -1,9 +1,11 @@
 //! `up`: every role in one process.
 
+use std::convert::Infallible;
 use std::io::{ErrorKind, IsTerminal};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hibernal_api::node::Node;
@@ -19,6 +21,8 @@ use super::options::UpOptions;
 use super::runsc::{self, Search};
 use super::{doctor, grpc};
 use crate::client::config::{ClientConfig, FILE_NAME};
+
+const HEAP_PERIOD: Duration = Duration::from_secs(2);
 
 struct Sockets {
     api: TcpListener,
@@ -117,10 +121,11 @@ async fn serve(
     );
 
     tokio::select! {
-        never = api => match never {},
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
+           never = api => match never {},
+    never = keep_heap_small() => match never {},
+           _ = terminate.recv() => {}
+           _ = interrupt.recv() => {}
+       }
     tracing::info!("stopping: suspending every running actor");
     dir.withdraw();
     gateway.shutdown(options.drain_timeout).await;
@@ -131,6 +136,13 @@ async fn serve(
         "{left} actors could not be suspended and are still running; the next `up` adopts them"
     );
     Ok(())
+}
+
+async fn keep_heap_small() -> Infallible {
+    loop {
+        tokio::time::sleep(HEAP_PERIOD).await;
+        hibernal_kernel::heap::release_unused();
+    }
 }
 
 fn node_config(options: &UpOptions, dir: &DataDir, runsc: PathBuf) -> hibernal_node::Config {
