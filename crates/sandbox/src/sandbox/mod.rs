@@ -1,18 +1,20 @@
 //! The life of one sandbox.
 
+mod pause;
+mod start;
+
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::FutureExt;
-use futures::future::{join_all, select_all, try_join_all};
-use hibernal_guest::{Request, Status, Workload};
+use futures::future::select_all;
+use hibernal_guest::{Request, Status};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
@@ -26,12 +28,11 @@ use crate::cgroup::CpuTime;
 use crate::guest::Guest;
 use crate::mounts::{self, Mounts};
 use crate::place::{NOTE, Place};
-use crate::runsc::{self, Runsc};
+use crate::runsc::Runsc;
 use crate::{Disk, Network, Spec, Tree, VolumeSource, blocking, network};
 
 const RECORD: &str = "sandbox.json";
 const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
-const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Why a sandbox is of no more use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -197,48 +198,6 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Boots each container's workload. [`Sandbox::ended`] tells of one that could not start.
-    pub async fn start(&self, workloads: Vec<Workload>) -> Result<()> {
-        for command in self.launch_commands("start", &[])? {
-            self.runsc.run(command).await?;
-        }
-        let started = async {
-            for (guest, workload) in self.guests.iter().zip(workloads) {
-                guest.send(&Request::Start(workload)).await?;
-                guest.until(|status| *status != Status::Idle).await;
-            }
-            anyhow::Ok(())
-        };
-        self.while_alive(started, GUEST_TIMEOUT).await
-    }
-
-    /// Returns as soon as the workload goes on, which if `lazily` is while its pages still load.
-    pub async fn restore(&self, image: &Path, lazily: bool) -> Result<()> {
-        // A guest can only answer once it has been restored, which is before `runsc` exits.
-        self.ask_guests().await?;
-        let background = format!("--background={lazily}");
-        let arguments =
-            ["--detach".as_ref(), background.as_ref(), "--image-path".as_ref(), image.as_os_str()];
-        let (commands, runsc) = (self.launch_commands("restore", &arguments)?, self.runsc.clone());
-        let mut restoring = tokio::spawn(async move {
-            for command in commands {
-                runsc.run(command).await?;
-            }
-            Ok(())
-        });
-        let answered = || join_all(self.guests.iter().map(|guest| guest.until(|_| true)));
-        tokio::select! {
-            restored = &mut restoring => {
-                restored??;
-                self.while_alive(answered().map(|_| Ok(())), GUEST_TIMEOUT).await
-            }
-            _ = answered() => {
-                *self.restoring.lock() = Some(restoring);
-                Ok(())
-            }
-        }
-    }
-
     /// Has the guests tell their status again, for an owner that may have missed it.
     pub async fn ask_guests(&self) -> Result<()> {
         for guest in &self.guests {
@@ -277,48 +236,6 @@ impl Sandbox {
         self.signal_kernel(Signal::STOP)?;
         // The least there is, for a thread that only computes.
         self.place.cgroup.limit_cpu(0)
-    }
-
-    /// Memory in which a guest has been killed or stopped would restore to nothing of use.
-    pub async fn check_guests(&self) -> Result<()> {
-        let answered = try_join_all(self.guests.iter().map(Guest::ping)).map(|answers| answers.map(drop));
-        self.while_alive(answered, PING_TIMEOUT).await.context("its PID 1 may have been killed or stopped")
-    }
-
-    /// Fails, from then on, once a write has not reached the host's disk, as when that filled up.
-    pub fn check_writes(&self) -> Result<()> {
-        // The kernel tells of it only once.
-        let marker = self.place.dir.join("lost-writes");
-        if let Err(error) = self.disk()?.sync() {
-            fs::write(&marker, error.to_string())?;
-        }
-        let Ok(cause) = fs::read_to_string(marker) else { return Ok(()) };
-        bail!("the host's disk lost some of its files' contents ({cause}); make room, and revert it")
-    }
-
-    /// Stops the workload, so that its memory and files can be captured at one instant.
-    pub async fn pause(&self) -> Result<()> {
-        self.restored().await?;
-        // A server that was killed during a suspend may have paused it already.
-        unless_already("paused", self.on_root("pause", &[]).await)
-    }
-
-    /// Saves a paused sandbox's memory in the directory `image`. It stays paused.
-    pub async fn checkpoint(&self, image: &Path) -> Result<()> {
-        // The image's page cache is charged to the sandbox, and must not push it over its limit.
-        self.place.cgroup.limit_memory(None)?;
-        self.place.cgroup.limit_cpu(boot_millicores(&self.spec))?;
-        let arguments = ["--leave-running".as_ref(), "--image-path".as_ref(), image.as_os_str()];
-        let saved =
-            self.on_root("checkpoint", &arguments).await.and_then(|()| runsc::check_checkpoint(image));
-        saved.inspect_err(|_| runsc::empty_checkpoint(image))
-    }
-
-    /// Undoes `pause` and `checkpoint`, however far they got.
-    pub async fn unpause(&self) -> Result<()> {
-        let (cgroup, memory) = (self.place.cgroup.clone(), self.spec.limits.memory_with_overhead());
-        let limited = blocking(move || cgroup.limit_memory(Some(memory))).await.and(self.limit_cpu());
-        unless_already("running", self.on_root("resume", &[]).await).and(limited)
     }
 
     /// Waits until a workload or the sandbox itself ends.
@@ -362,27 +279,6 @@ impl Sandbox {
         self.mounts.lock().clone().context("the sandbox is gone")
     }
 
-    fn launch_commands(&self, verb: &str, arguments: &[&std::ffi::OsStr]) -> Result<Vec<Command>> {
-        let mut commands = Vec::new();
-        for (index, guest) in self.guests.iter().enumerate() {
-            let mut command = self.runsc.command(verb);
-            command.args(arguments).arg(container_id(index));
-            // Later containers get their streams and file servers only now.
-            if index > 0 {
-                guest.connect(&mut command)?;
-                self.place.enclose(&mut command, &*self.mounts()?)?;
-            }
-            commands.push(command);
-        }
-        Ok(commands)
-    }
-
-    async fn on_root(&self, verb: &str, arguments: &[&std::ffi::OsStr]) -> Result<()> {
-        let mut command = self.runsc.command(verb);
-        command.args(arguments).arg(container_id(0));
-        self.runsc.run(command).await
-    }
-
     async fn restored(&self) -> Result<()> {
         let restoring = self.restoring.lock().take();
         match restoring {
@@ -407,13 +303,6 @@ impl Sandbox {
             talked = tokio::time::timeout(patience, talk) => talked.map_err(|_| anyhow!("the guest did not answer"))?,
             () = self.kernel_died() => bail!("the sandbox died"),
         }
-    }
-}
-
-fn unless_already(state: &str, changed: Result<()>) -> Result<()> {
-    match changed {
-        Err(error) if error.to_string().ends_with(&format!("in state {state}")) => Ok(()),
-        other => other,
     }
 }
 

@@ -1,0 +1,73 @@
+//! Pausing a sandbox, and saving its memory meanwhile.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::FutureExt;
+use futures::future::try_join_all;
+
+use super::{Sandbox, boot_millicores};
+use crate::bundle::container_id;
+use crate::guest::Guest;
+use crate::{blocking, runsc};
+
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+impl Sandbox {
+    /// Memory in which a guest has been killed or stopped would restore to nothing of use.
+    pub async fn check_guests(&self) -> Result<()> {
+        let answered = try_join_all(self.guests.iter().map(Guest::ping)).map(|answers| answers.map(drop));
+        self.while_alive(answered, PING_TIMEOUT).await.context("its PID 1 may have been killed or stopped")
+    }
+
+    /// Fails, from then on, once a write has not reached the host's disk, as when that filled up.
+    pub fn check_writes(&self) -> Result<()> {
+        // The kernel tells of it only once.
+        let marker = self.place.dir.join("lost-writes");
+        if let Err(error) = self.disk()?.sync() {
+            fs::write(&marker, error.to_string())?;
+        }
+        let Ok(cause) = fs::read_to_string(marker) else { return Ok(()) };
+        bail!("the host's disk lost some of its files' contents ({cause}); make room, and revert it")
+    }
+
+    /// Stops the workload, so that its memory and files can be captured at one instant.
+    pub async fn pause(&self) -> Result<()> {
+        self.restored().await?;
+        // A server that was killed during a suspend may have paused it already.
+        unless_already("paused", self.on_root("pause", &[]).await)
+    }
+
+    /// Saves a paused sandbox's memory in the directory `image`. It stays paused.
+    pub async fn checkpoint(&self, image: &Path) -> Result<()> {
+        // The image's page cache is charged to the sandbox, and must not push it over its limit.
+        self.place.cgroup.limit_memory(None)?;
+        self.place.cgroup.limit_cpu(boot_millicores(&self.spec))?;
+        let arguments = ["--leave-running".as_ref(), "--image-path".as_ref(), image.as_os_str()];
+        let saved =
+            self.on_root("checkpoint", &arguments).await.and_then(|()| runsc::check_checkpoint(image));
+        saved.inspect_err(|_| runsc::empty_checkpoint(image))
+    }
+
+    /// Undoes `pause` and `checkpoint`, however far they got.
+    pub async fn unpause(&self) -> Result<()> {
+        let (cgroup, memory) = (self.place.cgroup.clone(), self.spec.limits.memory_with_overhead());
+        let limited = blocking(move || cgroup.limit_memory(Some(memory))).await.and(self.limit_cpu());
+        unless_already("running", self.on_root("resume", &[]).await).and(limited)
+    }
+
+    async fn on_root(&self, verb: &str, arguments: &[&std::ffi::OsStr]) -> Result<()> {
+        let mut command = self.runsc.command(verb);
+        command.args(arguments).arg(container_id(0));
+        self.runsc.run(command).await
+    }
+}
+
+fn unless_already(state: &str, changed: Result<()>) -> Result<()> {
+    match changed {
+        Err(error) if error.to_string().ends_with(&format!("in state {state}")) => Ok(()),
+        other => other,
+    }
+}
