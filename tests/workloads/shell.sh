@@ -13,8 +13,10 @@ cat >"$site/cgi-bin/sh" <<'CGI'
 job=$PWD/$$
 head -c "$CONTENT_LENGTH" >"$job.script"
 mkfifo "$job.status"
+# Both ways, so that it does not block: gVisor fails a blocked open with EINTR when it pauses.
+exec 5<>"$job.status"
 echo "$job" >../queue
-read -r status <"$job.status"
+read -r status <&5
 printf 'Content-Type: text/plain\r\nExit-Status: %s\r\n\r\n' "$status"
 cat "$job.output"
 rm "$job".*
