@@ -16,7 +16,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::Listener;
 use crate::connection::{self, AUTHENTICATION_TIMEOUT, Origin};
-use crate::socket::{Socket, use_plain_congestion_control};
+use crate::socket::Socket;
 use crate::worker::{Job, Worker};
 
 const BACKLOG: i32 = 4096;
@@ -47,9 +47,6 @@ pub fn start(listeners: Vec<Listener>, inboxes: Vec<Inbox>) -> io::Result<()> {
         options.set_nonblocking(true)?;
         options.set_tcp_nodelay(true)?;
         options.set_tcp_keepalive(&KEEPALIVE)?;
-        if socket.local_addr()?.ip().is_loopback() {
-            use_plain_congestion_control(&options);
-        }
         options.listen(BACKLOG)?;
 
         let tls = tls.map(|config| {

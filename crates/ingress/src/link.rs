@@ -20,7 +20,7 @@ use tokio::task::spawn_local;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::body::Upload;
-use crate::socket::{Socket, use_plain_congestion_control};
+use crate::socket::Socket;
 use crate::{BUFFER_SIZE, MAX_HEAD_SIZE, STREAM_WINDOW, http1};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +78,6 @@ pub enum Link {
 impl Link {
     pub async fn dial(entrance: &Arc<Entrance>, service: Service) -> io::Result<Self> {
         let socket = Socket(entrance.connect(service.port).await?);
-        use_plain_congestion_control(&(&socket.0).into());
         let tasks = UntilCut(entrance.clone());
         if service.protocol == Protocol::Http1 {
             return Ok(Self::Http1(Box::new(http1::Client::new(socket, tasks))));

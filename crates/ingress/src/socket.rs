@@ -13,12 +13,6 @@ const MAX_JOINED_SIZE: usize = 1024;
 
 pub struct Socket(pub TcpStream);
 
-/// For a hop within this machine, where a host's BBR would spend CPU on modelling and pacing for nothing.
-pub fn use_plain_congestion_control(socket: &socket2::SockRef<'_>) {
-    // Any other works too.
-    let _ = socket.set_tcp_congestion(b"reno");
-}
-
 impl AsyncRead for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
