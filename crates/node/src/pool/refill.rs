@@ -18,6 +18,8 @@ use crate::workload::Identity;
 
 /// Lets the request that caused a take be answered first.
 const COURTESY: Duration = Duration::from_millis(100);
+/// What gVisor and the workload still have to tidy after a restore would otherwise run at the thaw.
+const SETTLING: Duration = Duration::from_millis(150);
 /// Demand fades and setbacks end with no event to say so.
 const REVIEW_PERIOD: Duration = Duration::from_secs(10);
 const LONGEST_SETBACK: Duration = Duration::from_hours(1);
@@ -117,6 +119,7 @@ impl Pool {
             // All of memory now, or it would load after the thaw, while a request waits.
             launch.start(&sandbox, memory, false).await.map_err(|crash| anyhow!(crash.message))?;
             launch.until_ready(&sandbox).await.map_err(|crash| anyhow!(crash.message))?;
+            sleep(SETTLING).await;
             sandbox.freeze().await?;
             anyhow::Ok(sandbox.discard_output()?)
         };
