@@ -18,7 +18,9 @@ impl ServiceGenerator for Services {
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["hibernal/v1/hibernal.proto"], ["proto"])?;
+    let files =
+        ["hibernal/v1/hibernal.proto", "ateapi/ateapi.proto", "substrate/credprovider/v1/credprovider.proto"];
+    let descriptors = protox::compile(files, ["proto"])?;
 
     let mut embedded = descriptors.clone();
     for file in &mut embedded.file {
