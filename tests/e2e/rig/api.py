@@ -9,43 +9,69 @@ from google.protobuf.message_factory import GetMessageClass
 
 from rig.waiting import PATIENCE
 
-ate, ate_services = grpc.protos_and_services("substrate/ateapi/v1/ateapi.proto")
-ours, our_services = grpc.protos_and_services("hibernal/v1/hibernal.proto")
-
-METHODS = {
-    method.name: method
-    for module in (ate, ours)
-    for service in module.DESCRIPTOR.services_by_name.values()
-    for method in service.methods
-}
+ate = grpc.protos("substrate/ateapi/v1/ateapi.proto")
+ours = grpc.protos("hibernal/v1/hibernal.proto")
+legacy = grpc.protos("ateapi/ateapi.proto")
+credprovider, credprovider_services = grpc.protos_and_services("substrate/credprovider/v1/credprovider.proto")
 
 
-class Api:
+def methods_of(*files):
+    return {
+        method.name: method
+        for file in files
+        for service in file.services_by_name.values()
+        for method in service.methods
+    }
+
+
+METHODS = methods_of(ate.DESCRIPTOR, ours.DESCRIPTOR)
+LEGACY_METHODS = methods_of(legacy.DESCRIPTOR)
+
+
+def path_of(method):
+    return f"/{method.containing_service.full_name}/{method.name}"
+
+
+class Calls:
     """Each RPC is a method whose keywords are the request's fields: `api.GetActor(actor={...})`."""
 
-    def __init__(self, address, ca, token, server_name="api.ate-system.svc"):
-        options = [("grpc.ssl_target_name_override", server_name), ("grpc.enable_http_proxy", 0)]
-        credentials = grpc.ssl_channel_credentials(ca)
-        if token is not None:
-            credentials = grpc.composite_channel_credentials(
-                credentials, grpc.access_token_call_credentials(token)
-            )
-        self.channel = grpc.secure_channel(address, credentials, options)
-        self._calls = vars(ate_services.ControlStub(self.channel)) | vars(
-            our_services.HibernalStub(self.channel)
-        )
+    def __init__(self, channel, methods):
+        self.channel = channel
+        self.methods = methods
         self.called = set()
 
     def __getattr__(self, rpc):
-        method = METHODS[rpc]
-        request = GetMessageClass(method.input_type)
+        method = self.methods[rpc]
+        request, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+        shape = "_".join(
+            "stream" if it else "unary" for it in (method.client_streaming, method.server_streaming)
+        )
+        send = getattr(self.channel, shape)(path_of(method), request.SerializeToString, reply.FromString)
 
         def call(*stream, timeout=PATIENCE, headers=(), **fields):
             self.called.add(rpc)
             sent = (request(**each) for each in stream) if method.client_streaming else request(**fields)
-            return self._calls[rpc](sent, timeout=timeout, metadata=headers)
+            return send(sent, timeout=timeout, metadata=headers)
 
         return call
+
+    def raw(self, path, request):
+        """The replies to one request in wire format, whether or not the method streams."""
+        return list(self.channel.stream_stream(path)(iter([request]), timeout=PATIENCE))
+
+
+class Api(Calls):
+    """The v1 API and ours, with the older package as `.legacy`. `certificate` is a PEM key and chain."""
+
+    def __init__(self, address, ca, token, server_name="api.ate-system.svc", certificate=None):
+        options = [("grpc.ssl_target_name_override", server_name), ("grpc.enable_http_proxy", 0)]
+        credentials = grpc.ssl_channel_credentials(ca, certificate, certificate)
+        if token is not None:
+            credentials = grpc.composite_channel_credentials(
+                credentials, grpc.access_token_call_credentials(token)
+            )
+        super().__init__(grpc.secure_channel(address, credentials, options), METHODS)
+        self.legacy = Calls(self.channel, LEGACY_METHODS)
 
 
 def ref(resource):
