@@ -1,4 +1,4 @@
-"""Run these with `scripts/test e2e|snapshots [PYTEST ARGUMENTS]`, which gives them their own namespaces."""
+"""Run these with `scripts/test e2e|snapshots|security [PYTEST ARGUMENTS]`, for namespaces of their own."""
 
 import contextlib
 import os

@@ -152,8 +152,10 @@ need_host() {
     need_runsc
 }
 
+need_npm() { command -v npm >/dev/null || need_packages nodejs npm; }
+
 need_eslint() {
-    command -v npm >/dev/null || need_packages nodejs npm
+    need_npm
     # npm writes its own copy of the lock file last.
     [[ $ROOT/node_modules/.package-lock.json -nt $ROOT/package-lock.json ]] && return
     say "Installing eslint"

@@ -24,9 +24,10 @@ def up_command(data_dir, *flags, binary=BINARY, api="127.0.0.1:0", gateway="127.
 
 
 class Server:
-    """Its log goes to the captured output of whichever test is running."""
+    """Its log goes to the captured output of whichever test is running, unless `log` is an open file."""
 
-    def __init__(self, data_dir, *flags, env=None):
+    def __init__(self, data_dir, *flags, env=None, log=None):
+        self.log = log
         self.data_dir = data_dir
         self.flags = flags
         self.binary = BINARY
@@ -51,7 +52,7 @@ class Server:
 
     def start(self):
         self.config_file.unlink(missing_ok=True)
-        self.process = self._up(subprocess.Popen)
+        self.process = self._up(subprocess.Popen, stdout=self.log, stderr=self.log)
         until(lambda: self.config_file.exists() or self.process.poll() is not None, "the server to start")
         assert self.process.poll() is None, "the server did not start"
         self.config = json.loads(self.config_file.read_text())
