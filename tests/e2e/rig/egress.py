@@ -1,5 +1,7 @@
 """Egress rules in few words, and an actor that has real clients to try them with."""
 
+import json
+import re
 import shlex
 from typing import NamedTuple
 
@@ -8,9 +10,12 @@ import grpc
 from rig.actor import Actor
 from rig.api import ate
 from rig.atespace import unique
+from rig.paths import WORKLOADS
 from rig.waiting import until
 
 PLACEHOLDER = "placeholder-for-a-key"
+EVERYTHING = {"all": {}}
+WIRE = (WORKLOADS / "wire.py").read_text()
 
 
 def _rule(protocol, hosts, ports, **fields):
@@ -48,6 +53,15 @@ def store_secret(space, value, name=None, grant=()):
     return f"ate-secret://hibernal.local/{space.name}/{name}"
 
 
+def raw_request(host, *lines, start="GET / HTTP/1.1", body="", last=True):
+    closing = ["Connection: close"] if last else []
+    return "\r\n".join([start, f"Host: {host}", *lines, *closing, "", body])
+
+
+def statuses(replies):
+    return [int(status) for status in re.findall(r"HTTP/1\.1 (\d+) ", replies)]
+
+
 def clients(space, setup="", **fields):
     """A container like `Atespace.shell`, from the image that has the clients."""
     return space.shell(setup, image=space.server.image("clients"), **fields)
@@ -59,6 +73,11 @@ class Reply(NamedTuple):
     status: int
     text: str
     exit: int
+
+
+def assert_refused(reply, host, status=403):
+    assert (reply.status, reply.text[:10]) == (status, "hibernal: "), reply
+    assert host in reply.text
 
 
 class Agent(Actor):
@@ -93,6 +112,16 @@ class Agent(Actor):
     def python(self, program):
         return self.sh(shlex.join(["python3", "-c", program]))
 
+    def wire(self, function, *arguments, **options):
+        """Calls a function of tests/workloads/wire.py."""
+        return json.loads(
+            self.python(f"{WIRE}\nprint(json.dumps({function}(*{arguments!r}, **{options!r})))")
+        )
+
+    def wget(self, url):
+        """The body or the error. Unlike the other clients, it is in the `static` image too."""
+        return self.sh(f"busybox wget -q -O - --header 'Authorization: {PLACEHOLDER}' {url}", check=False)
+
     def start(self, script):
         """Runs a script in the background, and returns a function that reads what it has printed."""
         file = f"/tmp/{unique('job')}"
@@ -102,6 +131,6 @@ class Agent(Actor):
     def audit(self):
         return [line.text.decode().strip() for line in self.log_lines(source="LOG_SOURCE_EGRESS")]
 
-    def audited(self, start):
-        """Waits for the first line of its audit log that starts so."""
-        return until(lambda: next((it for it in self.audit() if it.startswith(start)), None), repr(start), 10)
+    def audited(self, pattern):
+        """Waits for the first line of its audit log whose start matches."""
+        return until(lambda: next(filter(re.compile(pattern).match, self.audit()), None), repr(pattern), 10)

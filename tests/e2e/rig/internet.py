@@ -7,6 +7,7 @@ the namespace that the tests run in, has routes to those and no others, and its 
 import contextlib
 import ctypes
 import ipaddress
+import operator
 import socket
 import subprocess
 import threading
@@ -41,8 +42,9 @@ class Internet:
         self.queries = []
         self._cleanup = contextlib.ExitStack()
         self._thread = self._cleanup.enter_context(ThreadPoolExecutor(1))
-        self._free = (str(it) for block in PUBLIC for it in ipaddress.ip_network(block).hosts())
+        self._free = iter([str(it) for block in PUBLIC for it in ipaddress.ip_network(block).hosts()])
         self._connect()
+        self._editing_hosts = threading.Lock()
         self._hosts = {"localhost": ["127.0.0.1"]}
         self._hosts_file = self._cover("/etc/hosts", directory / "hosts", "127.0.0.1 localhost\n")
         self._cover("/etc/resolv.conf", directory / "resolv.conf", f"nameserver {RESOLVER}\n")
@@ -68,19 +70,24 @@ class Internet:
 
     def point(self, name, *addresses):
         """Sets what a name resolves to on the node."""
-        self._hosts[name] = addresses
-        text = "".join(f"{address} {host}\n" for host, each in self._hosts.items() for address in each)
-        # In place, as the mount follows the inode; and never empty, as the server may be reading.
-        with self._hosts_file.open("r+") as file:
-            file.write(text)
+        # In place, as the mount follows the inode. No other line moves, as the server may be reading.
+        with self._editing_hosts, self._hosts_file.open("r+") as file:
+            self._hosts[name] = addresses
+            file.write("".join(f"{it:40} {host}\n" for host, each in self._hosts.items() for it in each))
             file.truncate()
 
     def site(self, name=None, address=None, leaf=None):
         """An origin at an address of its own, with HTTP on port 80 and HTTPS on 443."""
+        return self._site(name, self.add_address(address), leaf, self.inside)
+
+    def site_on_node(self, address):
+        return self._site(None, address, None, operator.call)
+
+    def _site(self, name, address, leaf, inside):
         name = name or f"{unique('site')}.example.com"
-        site = Site(name, self.add_address(address), leaf or self.ca.issue(name), self)
+        site = Site(name, address, leaf or self.ca.issue(name), inside)
         self._cleanup.callback(site.close)
-        self.point(name, site.address)
+        self.point(name, address)
         return site
 
     def close(self):

@@ -21,14 +21,15 @@ class Site:
     the files in `directory` if that is set. Otherwise the answer is the site's name: it echoes nothing.
     """
 
-    def __init__(self, name, address, leaf, network):
+    def __init__(self, name, address, leaf, inside):
+        """`inside` makes a call in the network namespace that has the address."""
         self.name, self.address, self.leaf = name, address, leaf
         self.http, self.https = f"http://{name}", f"https://{name}"
         self.tls = leaf.server_context()
         self.tls.sni_callback = lambda connection, name, _: setattr(connection, "sni", name)
         self.connections, self.requests, self.routes = [], [], {}
         self.app = self.directory = None
-        self._network = network
+        self._inside = inside
         self._cleanup = contextlib.ExitStack()
         self.serve_http(80)
         self.serve_http(443, tls=True)
@@ -98,9 +99,9 @@ class Site:
         if tls:
             pair = (self.leaf.key_pem, self.leaf.pem)
             credentials = grpc.ssl_server_credentials([pair], client_roots, client_roots is not None)
-            self._network.inside(server.add_secure_port, address, credentials)
+            self._inside(server.add_secure_port, address, credentials)
         else:
-            self._network.inside(server.add_insecure_port, address)
+            self._inside(server.add_insecure_port, address)
         server.start()
         self._cleanup.callback(server.stop, None)
 
@@ -108,9 +109,8 @@ class Site:
         self._cleanup.close()
 
     def _listen(self, port):
-        listener = self._network.bind(self.address, port)
-        listener.listen(2048)
-        return listener
+        listener = self._inside(socket.create_server, (self.address, port), backlog=2048)
+        return self._cleanup.enter_context(listener)
 
 
 class Received:
