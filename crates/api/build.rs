@@ -39,7 +39,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         .enable_type_names()
         .btree_map(["."])
         .bytes([".hibernal.v1.ImportImageRequest.chunk"])
-        .skip_debug([".substrate.ateapi.v1.EnvVar"])
+        .skip_debug([
+            ".substrate.ateapi.v1.EnvVar",
+            ".substrate.credprovider.v1.FetchSecretResponse",
+            ".hibernal.v1.CreateSecretRequest",
+            ".hibernal.v1.UpdateSecretRequest",
+        ])
         .compile_fds(descriptors)?;
     Ok(())
 }

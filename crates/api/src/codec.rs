@@ -1,6 +1,7 @@
 //! The servers' codec. It refuses a request that holds an unknown field or enum number, since
 //! ignoring one would promise the caller something that does not happen.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 
 use prost::{Message, Name, bytes::Buf, bytes::Bytes};
@@ -10,6 +11,40 @@ use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic_prost::ProstEncoder;
 
 use crate::proto::descriptor;
+
+tokio::task_local! {
+    static DEFERRED: Cell<Deferred>;
+}
+
+#[derive(Default)]
+enum Deferred {
+    Awaited,
+    Refusal(Status),
+    #[default]
+    Taken,
+}
+
+/// Within `call`, the refusal of its request is left to [`crate::admit::admit`], so that the caller's
+/// rights can be checked first.
+pub fn deferring_unknown_fields<F: Future>(call: F) -> impl Future<Output = F::Output> {
+    DEFERRED.scope(Cell::new(Deferred::Awaited), call)
+}
+
+/// Later messages of a stream are refused at once.
+pub(crate) fn deferred_refusal() -> Result<(), Status> {
+    match DEFERRED.try_with(Cell::take) {
+        Ok(Deferred::Refusal(refusal)) => Err(refusal),
+        _ => Ok(()),
+    }
+}
+
+fn defer(refusal: Status) -> Result<(), Status> {
+    match DEFERRED.try_with(Cell::take) {
+        Ok(Deferred::Awaited) => DEFERRED.with(|slot| slot.set(Deferred::Refusal(refusal))),
+        _ => return Err(refusal),
+    }
+    Ok(())
+}
 
 pub(crate) struct StrictCodec<Reply, Request>(PhantomData<(Reply, Request)>);
 
@@ -53,9 +88,8 @@ fn decode_strictly<M: Name + Default>(wire: Bytes) -> Result<M, Status> {
     let message = DynamicMessage::decode(descriptor::<M>(), wire.clone()).map_err(malformed)?;
     if let Some(Unknown { path, what }) = first_unknown(&message) {
         let path = path.strip_prefix('.').unwrap_or(M::NAME);
-        return Err(Status::invalid_argument(format!(
-            "{path}: unknown {what}; leave it out, or upgrade the server"
-        )));
+        let problem = format!("{path}: unknown {what}; leave it out, or upgrade the server");
+        defer(Status::invalid_argument(problem))?;
     }
     M::decode(wire).map_err(malformed)
 }

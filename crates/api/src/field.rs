@@ -25,7 +25,8 @@ impl Field {
     }
 
     pub fn child(&self, name: &str) -> Self {
-        if self.0.is_empty() { Self::root(name) } else { Self(format!("{}.{name}", self.0)) }
+        let dot = if self.0.is_empty() || name.is_empty() { "" } else { "." };
+        Self(format!("{}{dot}{name}", self.0))
     }
 
     pub fn index(&self, index: impl Display) -> Self {
@@ -80,7 +81,7 @@ impl Field {
         items.iter().enumerate().try_for_each(|(index, item)| check(&self.index(index), item))
     }
 
-    /// No two items of this list may have the same value in their field `key`.
+    /// No two items of this list may have the same value in their field `key`, or in themselves if that is empty.
     pub fn distinct<K: Eq + Hash>(&self, key: &str, values: impl IntoIterator<Item = K>) -> Checked {
         let mut seen = HashSet::new();
         match values.into_iter().position(|value| !seen.insert(value)) {

@@ -1,21 +1,35 @@
 //! Protos, parsed names and quantities, validation and manifests.
 
+pub mod access;
 pub mod admit;
+pub mod cached;
 pub mod capabilities;
 mod codec;
+pub mod egress;
 pub mod entrance;
 pub mod fidelity;
 mod field;
+pub mod gate;
+pub mod hosts;
 pub mod location;
 pub mod manifest;
 mod messages;
 pub mod names;
 pub mod node;
+mod pre_v1_messages;
 mod proto;
 pub mod quantity;
 mod suggest;
 pub mod weak_map;
 
+pub use codec::deferring_unknown_fields;
 pub use proto::DESCRIPTOR_SET;
+pub use proto::ateapi as pre_v1;
 pub use proto::hibernal::v1 as hibernal;
 pub use proto::substrate::ateapi::v1 as ate;
+pub use proto::substrate::credprovider::v1 as provider;
+
+/// Those that this process may use.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

@@ -5,6 +5,9 @@ use std::{fmt, str::FromStr, sync::Arc};
 use crate::ate;
 
 pub const MAX_LABEL_LENGTH: usize = 63;
+pub const MAX_SUBDOMAIN_LENGTH: usize = 253;
+/// The name of every egress policy and access policy.
+pub const ONLY_NAME: &str = "default";
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum NameError {
@@ -51,6 +54,11 @@ impl fmt::Display for Label {
     }
 }
 
+/// Labels with dots between them.
+pub fn is_subdomain(text: &str) -> bool {
+    text.len() <= MAX_SUBDOMAIN_LENGTH && text.split('.').all(|part| part.parse::<Label>().is_ok())
+}
+
 /// Names one actor; written `atespace/name`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ActorKey {
@@ -59,6 +67,10 @@ pub struct ActorKey {
 }
 
 impl ActorKey {
+    pub fn spiffe_id(&self) -> String {
+        format!("spiffe://substrate-actor.local/actor/{self}")
+    }
+
     pub fn to_ref(&self) -> ate::ObjectRef {
         ate::ObjectRef { atespace: self.atespace.as_str().into(), name: self.name.as_str().into() }
     }

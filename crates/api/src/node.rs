@@ -122,7 +122,8 @@ pub struct Captured {
     pub objects: Vec<String>,
     /// The names of the runtimes that its memory needs.
     pub runtimes: Vec<String>,
-    pub new_bytes: u64,
+    /// The URI and size of each object that it added.
+    pub new_objects: Vec<(String, u64)>,
 }
 
 #[derive(Clone, Debug)]
@@ -223,6 +224,9 @@ pub trait Node: Send + Sync + 'static {
 
     /// Brings the image cache within its bound, keeping at least the images with these references.
     async fn trim_images(&self, in_use: Vec<String>);
+
+    /// Gives every sandbox, now and later, the PEM certificates of the egress gateway's CAs.
+    fn trust(&self, gateway_cas: Vec<String>) -> Result<(), Status>;
 
     /// Their counts of snapshots are left at 0.
     fn runtimes(&self) -> Vec<hibernal::Runtime>;

@@ -6,7 +6,7 @@ use prost_reflect::{DescriptorPool, MessageDescriptor};
 
 include!(concat!(env!("OUT_DIR"), "/packages.rs"));
 
-/// An encoded `FileDescriptorSet` of both packages and their imports.
+/// An encoded `FileDescriptorSet` of every package and their imports.
 pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 pub(crate) fn descriptor<M: prost::Name>() -> MessageDescriptor {

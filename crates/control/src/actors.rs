@@ -9,6 +9,7 @@ use tonic::Status;
 
 use crate::errors::{Result, check_guards, immutable, wrong_state};
 use crate::locks::Taker;
+use crate::quotas::Demand;
 use crate::{Control, history, lifecycle};
 
 impl Control {
@@ -21,7 +22,8 @@ impl Control {
             history::add(&mut record, snapshot);
         }
         seed(&mut record, &template);
-        self.create(record).await
+        let _room = self.reserve(&record.metadata().atespace, Demand::Actors(1)).await?;
+        self.create(record).await.inspect(|_| self.access.actors_epoch.end())
     }
 
     /// With what only its node knows.
@@ -40,7 +42,7 @@ impl Control {
         let given = ActorRecord::new(given);
         let (_lock, actor) = self.lock_settled(&given.reference(), Taker::Call).await?;
         check_guards(&actor, &given.metadata().uid, given.metadata().version)?;
-        let Actor { actor_template, worker_selector, source_tag, policy, .. } = given.actor;
+        let Actor { actor_template, worker_selector, source_tag, policy, public_ports, .. } = given.actor;
         immutable("actor.source_tag", &actor.actor.source_tag, &source_tag)?;
 
         // The same name means the same template, even if that was deleted and its name taken.
@@ -55,13 +57,14 @@ impl Control {
         };
         let updated = self.revise(&actor, |actor| {
             (actor.actor.worker_selector, actor.actor.policy) = (worker_selector, policy);
+            actor.actor.public_ports = public_ports;
             if let Some((old, new)) = &change {
                 move_to(actor, old, new);
                 seed(actor, new);
             }
             history::prune(actor);
         });
-        updated.await
+        updated.await.inspect(|_| self.access.actors_epoch.end())
     }
 
     pub(crate) async fn preview_template_change(
@@ -117,6 +120,7 @@ pub fn move_to(actor: &mut ActorRecord, old: &TemplateRecord, new: &TemplateReco
     actor.actor.actor_template = Some(new.reference());
     actor.template_uid.clone_from(&new.metadata().uid);
     actor.template_policy = new.template.policy;
+    actor.memory_limit = new.template.resources.and_then(|it| it.limits).unwrap_or_default().memory_bytes;
     if old.metadata().uid != new.metadata().uid {
         actor.status_mut().snapshots.retain(|snapshot| !old.is_golden(snapshot));
     }

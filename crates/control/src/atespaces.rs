@@ -8,15 +8,22 @@ use crate::Control;
 use crate::errors::{OnRecord, Result, check_guards};
 
 impl Control {
+    pub(crate) async fn create_atespace(&self, atespace: Atespace) -> Result<Atespace> {
+        self.create(atespace).await.inspect(|_| self.access.epoch.end())
+    }
+
     pub(crate) async fn delete_atespace(&self, name: ObjectRef, guards: DeleteOptions) -> Result<Atespace> {
         let atespace: Atespace = self.addressed(&name).await?;
         check_guards(&atespace, &guards.uid, guards.version)?;
         match self.store.delete(&atespace).await {
             Err(Error::Dangling) => Err(Status::failed_precondition(format!(
-                "atespace {} is not empty; delete its actors, tags and templates first",
+                "atespace {} is not empty; delete its actors, tags, templates and secrets first",
                 name.name
             ))),
-            deleted => deleted.on::<Atespace>(&name).map(|()| atespace),
+            deleted => {
+                self.access.epoch.end();
+                deleted.on::<Atespace>(&name).map(|()| atespace)
+            }
         }
     }
 }

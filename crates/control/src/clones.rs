@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use hibernal_api::ate::{
-    Actor, ActorState, DeleteOptions, ObjectRef, ResourceMetadata, Snapshot, Tag, TagScope, TagStatus,
+    Actor, ActorState, DeleteOptions, EgressPolicy, ObjectRef, ResourceMetadata, Snapshot, Tag, TagScope,
+    TagStatus,
 };
 use hibernal_store::{ActorRecord, Error, Record, TemplateRecord};
 use tonic::{Code, Status};
 
 use crate::errors::{OnRecord, Result, check_guards, immutable, title, wrong_state};
 use crate::locks::Taker;
+use crate::quotas::Demand;
 use crate::{Control, actors, history, templates};
 
 impl Control {
@@ -88,6 +90,8 @@ impl Control {
         for name in &names {
             self.check_free::<ActorRecord>(name).await?;
         }
+        let demand = Demand::Actors(names.len() as i64);
+        self.reserve(&source.atespace, demand).await?;
         let actor = match actor.state() {
             ActorState::Running => self.save(&actor, false, |_| ()).await?,
             ActorState::Suspended => actor,
@@ -95,8 +99,13 @@ impl Control {
         };
         let (template, actor) = (self.template(&actor.template_uid).await?, self.upload_newest(actor).await?);
         let clone = |name| {
-            let like =
-                Actor { metadata: Some(named(name)), source_tag: None, status: None, ..actor.actor.clone() };
+            let like = Actor {
+                metadata: Some(named(name)),
+                source_tag: None,
+                status: None,
+                public_ports: Vec::new(),
+                ..actor.actor.clone()
+            };
             let mut clone = actors::new_actor(like, &template);
             actor
                 .snapshot()
@@ -105,7 +114,11 @@ impl Control {
             clone
         };
         let mut clones: Vec<_> = names.iter().map(clone).collect();
-        match self.store.create(&mut clones).await {
+        let policy = self.find::<EgressPolicy>(source).await?;
+        let copy = |name| Some(EgressPolicy { metadata: Some(named(name)), ..policy.clone()? });
+        let mut policies: Vec<_> = names.iter().filter_map(copy).collect();
+        let _room = self.reserve(&source.atespace, demand).await?;
+        match self.store.create_together(&mut clones, &mut policies).await {
             Err(Error::Exists) => Err(Status::already_exists("one of the names has just been taken")),
             created => created.or_internal().map(|()| clones),
         }

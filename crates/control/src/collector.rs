@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use hibernal_api::node::Place;
-use hibernal_store::Record;
+use hibernal_store::{Record, TemplateRecord};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tonic::Code;
@@ -55,7 +55,7 @@ impl Control {
 
     pub(crate) async fn keep_trimming_images(self: Arc<Self>) {
         loop {
-            if let Ok(templates) = self.store.templates().await {
+            if let Ok(templates) = self.store.all::<TemplateRecord>().await {
                 let in_use = templates.iter().flat_map(|record| record.template.image_references());
                 self.node.trim_images(in_use.map(String::from).collect()).await;
             }

@@ -36,7 +36,7 @@ impl<T> OnRecord<T> for std::result::Result<T, Error> {
 
 pub fn title<R: Record>(name: &ObjectRef) -> String {
     let slash = if name.atespace.is_empty() { "" } else { "/" };
-    format!("{} {}{slash}{}", R::NOUN, name.atespace, name.name)
+    format!("{} {}{slash}{}", R::NOUN, name.atespace, name.name).trim_end().to_owned()
 }
 
 pub fn missing<R: Record>(name: &ObjectRef) -> String {

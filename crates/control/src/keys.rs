@@ -1,4 +1,5 @@
-//! The master keys. Each snapshot's own key is kept in the database, wrapped for its atespace.
+//! The master keys. Each snapshot's own key is kept in the database, wrapped for its atespace, and so
+//! is each secret and signing key.
 //!
 //! Whoever wraps or unwraps holds the ring until the database agrees, so a rotation misses no snapshot
 //! and drops no key that is in use.
@@ -7,16 +8,16 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use aws_lc_rs::key_wrap::{AES_256, AesKek, KeyWrap};
+use aws_lc_rs::key_wrap::{AES_256, AesKek, KeyWrap, KeyWrapPadded};
 use hibernal_api::ate;
 use hibernal_api::node::{Secret, SnapshotRef};
-use hibernal_store::{SnapshotRecord, Store};
+use hibernal_store::{KeyPoolRecord, Sealed, Sealing, SecretRecord, SnapshotRecord, Store};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, RwLock};
 use tonic::Status;
 
 use crate::Control;
-use crate::errors::{OnRecord, Result};
+use crate::errors::{OnRecord, Result, title};
 
 const VERSION: u32 = 1;
 
@@ -49,9 +50,18 @@ impl Key {
         Self { id: hex::encode(&blake3::derive_key("hibernal key id", &secret)[..8]), secret }
     }
 
-    fn for_atespace(&self, atespace: &str) -> AesKek {
-        let derived = blake3::keyed_hash(&self.secret, atespace.as_bytes());
-        AesKek::new(&AES_256, derived.as_bytes()).expect("the key has 256 bits")
+    /// A purpose is an atespace's name, for its snapshots, or else holds a character that no name does.
+    fn derive(&self, purpose: &str) -> [u8; 32] {
+        blake3::keyed_hash(&self.secret, purpose.as_bytes()).into()
+    }
+
+    fn wrapping(&self, purpose: &str) -> AesKek {
+        AesKek::new(&AES_256, &self.derive(purpose)).expect("the key has 256 bits")
+    }
+
+    /// So that what is sealed opens in no other record.
+    fn wrapping_in<R: Sealing>(&self, record: &R) -> AesKek {
+        self.wrapping(&format!("{}/{}/{}", R::TABLE, record.metadata().atespace, record.metadata().name))
     }
 }
 
@@ -62,7 +72,7 @@ impl Ring {
 
     pub fn wrap(&self, uuid: &str, atespace: &str, key: &Secret) -> SnapshotRecord {
         let (master, mut wrapped_key) = (self.current(), vec![0; key.0.len() + 8]);
-        master.for_atespace(atespace).wrap(&key.0, &mut wrapped_key).expect("the sizes are right");
+        master.wrapping(atespace).wrap(&key.0, &mut wrapped_key).expect("the sizes are right");
         SnapshotRecord {
             uuid: uuid.into(),
             atespace: atespace.into(),
@@ -74,12 +84,35 @@ impl Ring {
     fn unwrap(&self, record: &SnapshotRecord) -> Result<Secret> {
         let mut key = Secret([0; 32]);
         let master = self.masters.iter().find(|master| master.id == record.key_id);
-        match master
-            .map(|it| it.for_atespace(&record.atespace).unwrap(&record.wrapped_key, &mut key.0).is_ok())
-        {
+        match master.map(|it| it.wrapping(&record.atespace).unwrap(&record.wrapped_key, &mut key.0).is_ok()) {
             Some(true) => Ok(key),
             _ => Err(Status::failed_precondition(format!("no master key opens snapshot {}", record.uuid))),
         }
+    }
+
+    pub fn link_key(&self) -> [u8; 32] {
+        self.current().derive("browser links")
+    }
+
+    /// `plain` is not empty.
+    pub fn seal<R: Sealing>(&self, record: &mut R, plain: &[u8]) {
+        let (master, mut bytes) = (self.current(), vec![0; plain.len() + 15]);
+        let length =
+            master.wrapping_in(record).wrap_with_padding(plain, &mut bytes).expect("there is room").len();
+        bytes.truncate(length);
+        *record.sealed_mut() = Sealed { key_id: master.id.clone(), bytes };
+    }
+
+    pub fn open<R: Sealing>(&self, record: &R) -> Result<Vec<u8>> {
+        let Sealed { key_id, bytes } = record.sealed();
+        let mut plain = vec![0; bytes.len()];
+        let master = self.masters.iter().find(|master| master.id == *key_id);
+        let opened = master.and_then(|it| {
+            Some(it.wrapping_in(record).unwrap_with_padding(bytes, &mut plain).ok()?.to_vec())
+        });
+        opened.ok_or_else(|| {
+            Status::internal(format!("no master key opens {}", title::<R>(&record.reference())))
+        })
     }
 
     fn current(&self) -> &Key {
@@ -124,18 +157,21 @@ impl Keys {
                 return Err(unusable(&format!("cannot be read ({error})")));
             }
             Err(_) if !needed.is_empty() => {
-                return Err(unusable("is missing, and no snapshot opens without it"));
+                return Err(unusable("is missing, and no snapshot or secret opens without it"));
             }
             Err(_) => {
                 let [hash_key, master] = [(); 2].map(|()| Key::of(Secret::random().0));
                 let ring = Ring { version: VERSION, hash_key, masters: vec![master] };
                 ring.save(&file)?;
-                tracing::info!("made {}: back it up, since no snapshot opens without it", file.display());
+                tracing::info!(
+                    "made {}: back it up, since no snapshot or secret opens without it",
+                    file.display()
+                );
                 ring
             }
         };
         if let Some(id) = needed.iter().find(|id| ring.masters.iter().all(|master| master.id != **id)) {
-            return Err(unusable(&format!("lacks the key {id}, which snapshots are wrapped with")));
+            return Err(unusable(&format!("lacks the key {id}, which stored data is wrapped with")));
         }
         Ok(Self { file, ring: RwLock::new(ring), rotating: Mutex::default() })
     }
@@ -164,7 +200,7 @@ impl Control {
         self.unlock(snapshot).await.map(Some)
     }
 
-    /// Returns how many keys it rewrapped. If it is cut short, both master keys stay.
+    /// Returns how many snapshots' keys it rewrapped. If it is cut short, both master keys stay.
     pub(crate) async fn rotate_key(&self) -> Result<usize> {
         let _rotating = self.keys.rotating.lock().await;
         let ring = self.keys.change(|masters| masters.push(Key::of(Secret::random().0))).await?;
@@ -180,7 +216,27 @@ impl Control {
             self.store.rewrap(&records).await.or_internal()?;
             rewrapped += records.len();
         }
+        self.reseal::<SecretRecord>(&ring).await?;
+        self.reseal::<KeyPoolRecord>(&ring).await?;
         self.keys.change(|masters| *masters = vec![ring.current().clone()]).await?;
+        self.access.epoch.end();
         Ok(rewrapped)
+    }
+
+    async fn reseal<R: Sealing>(&self, ring: &Ring) -> Result<()> {
+        loop {
+            let records = self.store.sealed_not_under::<R>(&ring.current().id).await.or_internal()?;
+            if records.is_empty() {
+                return Ok(());
+            }
+            for record in records {
+                let plain = ring.open(&record)?;
+                match self.store.update(&record, None, |record| ring.seal(record, &plain)).await {
+                    // If it is still there, the next round has it.
+                    Err(hibernal_store::Error::Stale) => {}
+                    updated => drop(updated.or_internal()?),
+                }
+            }
+        }
     }
 }

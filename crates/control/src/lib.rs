@@ -4,19 +4,25 @@
 //! its intent, acts on the node, and records the outcome; whoever next takes the lock of an actor that
 //! was left between the two settles it. Events hurry that, and `upkeep` guarantees it.
 
+mod access;
 mod actors;
 mod api;
 mod atespaces;
+mod attached;
 mod clones;
 mod collector;
+mod egress;
 mod errors;
 mod golden;
 mod history;
+mod identity;
 mod keys;
 mod lifecycle;
 mod locks;
 mod paging;
 mod policies;
+mod quotas;
+mod settings;
 mod templates;
 mod upkeep;
 mod uploads;
@@ -27,7 +33,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_api::admit::Gates;
-use hibernal_api::ate::ObjectRef;
+use hibernal_api::ate::{ObjectRef, Quota};
 use hibernal_api::node::Node;
 use hibernal_store::{Record, Store};
 use parking_lot::Mutex;
@@ -36,7 +42,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 
-pub use crate::api::{routes, waker};
+pub use crate::access::{AccessConfig, JwtProviders};
+pub use crate::api::{Api, Endpoint};
+pub use crate::egress::Providers;
 use crate::errors::{OnRecord, Result};
 use crate::locks::Locks;
 
@@ -52,6 +60,11 @@ pub struct Config {
     pub gates: Gates,
     /// With none, the built-in worker matches every selector.
     pub worker_labels: BTreeMap<String, String>,
+    pub access: AccessConfig,
+    /// An https origin: the `iss` of actors' JWTs.
+    pub issuer: String,
+    pub providers: Providers,
+    pub default_quota: Quota,
 }
 
 pub struct Control {
@@ -59,6 +72,10 @@ pub struct Control {
     store: Store,
     node: Arc<dyn Node>,
     keys: keys::Keys,
+    access: access::Access,
+    epochs: egress::Epochs,
+    signers: identity::Signers,
+    quotas: quotas::Quotas,
     locks: Locks,
     policies: policies::Policies,
     uploads: uploads::Uploads,
@@ -76,6 +93,10 @@ impl Control {
     pub async fn start(config: Config, store: Store, node: Arc<dyn Node>) -> Result<Arc<Self>> {
         let control = Arc::new(Self {
             keys: keys::Keys::load(config.key_file.clone(), &store).await?,
+            access: access::Access::new(),
+            epochs: Default::default(),
+            signers: Default::default(),
+            quotas: quotas::Quotas::new(),
             policies: policies::Policies::new(),
             uploads: Default::default(),
             stopped: CancellationToken::new(),
@@ -89,6 +110,7 @@ impl Control {
             stopping: CancellationToken::new(),
             operations: TaskTracker::new(),
         });
+        control.load_signers().await?;
         control.register_worker().await?;
         control.recover().await?;
         control.start_upkeep();
@@ -161,5 +183,5 @@ impl Control {
 
 /// More than the cores, because a capture also waits for the disk.
 fn saves_at_once() -> usize {
-    2 * std::thread::available_parallelism().map_or(1, usize::from)
+    2 * hibernal_api::cores()
 }

@@ -11,12 +11,14 @@ use tonic::Status;
 
 use crate::Control;
 use crate::errors::{OnRecord, Result, check_guards};
+use crate::quotas::Demand;
 
 impl Control {
     pub(crate) async fn create_template(self: Arc<Self>, template: ActorTemplate) -> Result<ActorTemplate> {
         let mut record = TemplateRecord { template, ..Default::default() };
         record.golden_status_mut();
         self.check_location(&record)?;
+        self.reserve(&record.metadata().atespace, Demand::Storage).await?;
         let record = self.create(record).await?;
         match record.state() {
             TemplateState::Building => self.start_build(&record.metadata().uid),

@@ -59,6 +59,8 @@ impl Control {
         });
         self.operations.spawn(self.clone().apply_policies());
         self.operations
+            .spawn(self.stopping.clone().run_until_cancelled_owned(self.clone().watch_providers()));
+        self.operations
             .spawn(self.stopping.clone().run_until_cancelled_owned(self.clone().keep_trimming_images()));
         tokio::spawn(self.stopped.clone().run_until_cancelled_owned(self.clone().keep_collecting()));
         let control = self.clone();
@@ -66,7 +68,8 @@ impl Control {
             while control.stopping.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
                 let crashed =
                     control.node.instances().into_iter().filter(|instance| instance.crash.is_some());
-                // The failure has been logged, and the next round tries again.
+                // A failure has been logged, and the next round tries again.
+                let _ = control.forget_expired_tokens().await;
                 let _ = control.catch_up(crashed.map(|instance| instance.actor.key.to_ref()).collect()).await;
             }
         });

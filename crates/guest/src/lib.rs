@@ -27,6 +27,9 @@ pub struct Workload {
     pub capabilities: Vec<String>,
     /// Paths and contents of files to put in place first, such as `/etc/hosts`.
     pub files: Vec<(String, String)>,
+    /// Paths of text files that, if they are there, must come to hold the text of another.
+    #[serde(default)]
+    pub additions: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

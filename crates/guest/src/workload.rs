@@ -1,7 +1,7 @@
 //! Starting the container's main process as Docker would.
 
-use std::fs::{self, Permissions};
-use std::io;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -20,6 +20,10 @@ pub fn start(workload: Workload) -> Result<Pid, String> {
         workload.argv.split_first().ok_or("neither the template nor the image gives a command to run")?;
     let working_dir = Path::new("/").join(&workload.working_dir);
     furnish(&workload.files, &working_dir).map_err(|error| format!("cannot set up its files: {error}"))?;
+    for (path, addition) in &workload.additions {
+        // Most are not there, and a read-only one is the template's choice.
+        let _ = add_once(path, addition);
+    }
 
     let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     let user = User::resolve(&workload.user, &table("/etc/passwd"), &table("/etc/group"))?;
@@ -63,4 +67,13 @@ fn replace(path: &Path, contents: &str) -> io::Result<()> {
     // Images often ship these as links to nowhere.
     let _ = fs::remove_file(path);
     fs::write(path, contents)
+}
+
+fn add_once(path: &str, addition: &str) -> io::Result<()> {
+    let (text, addition) = (fs::read_to_string(path)?, fs::read_to_string(addition)?);
+    if text.contains(&addition) {
+        Ok(())
+    } else {
+        write!(File::options().append(true).open(path)?, "\n{addition}")
+    }
 }

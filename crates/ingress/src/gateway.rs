@@ -1,24 +1,22 @@
-//! Starts and stops the gateway's threads.
+//! Starts and stops the gateway.
 
+use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, thread};
 
-use hibernal_api::entrance::{Directory, Latch, Token, Waker};
-use tokio::sync::mpsc;
-use tokio_util::task::TaskTracker;
+use hibernal_api::access::Warden;
+use hibernal_api::entrance::{Directory, Waker};
+use hibernal_proxy::{Pools, Thread, Threads};
 
-use crate::accept::{self, Inbox};
+use crate::accept;
+use crate::actor::Actor;
 use crate::parking::Lot;
-use crate::worker::{self, Shared};
-
-/// Above tokio's 61, so that one batch of ready sockets is finished before the next is fetched.
-const TASKS_BETWEEN_POLLS: u32 = 512;
 
 #[derive(Debug, Clone)]
 pub struct Config {
-    /// What `hibernal-token` must carry.
-    pub token: Token,
+    /// The operator's, under which actors have host names.
+    pub domain: Option<String>,
     /// How long a wake that fails for a passing reason is retried.
     pub park_budget: Duration,
     /// How many requests may wait for wakes. With 0 there is no limit, and only `ABORTED` is retried,
@@ -28,11 +26,10 @@ pub struct Config {
     pub wake_timeout: Duration,
 }
 
-impl Config {
-    /// The defaults.
-    pub fn new(token: Token) -> Self {
+impl Default for Config {
+    fn default() -> Self {
         Self {
-            token,
+            domain: None,
             park_budget: Duration::from_secs(5),
             park_max: 1024,
             wake_timeout: Duration::from_secs(60),
@@ -49,13 +46,17 @@ pub struct Listener {
     pub connect_only: bool,
 }
 
-/// A running gateway. Dropping it cuts every connection.
-pub struct Gateway {
-    shared: Arc<Shared>,
-    /// For each thread, its connections and tunnels.
-    loads: Vec<TaskTracker>,
-    threads: TaskTracker,
+/// What one thread works with.
+pub struct Worker {
+    pub thread: Thread,
+    pub pools: Rc<Pools<Actor>>,
+    pub domain: Option<String>,
+    pub warden: Arc<dyn Warden>,
+    pub lot: Arc<Lot>,
 }
+
+/// A running gateway. Dropping it cuts every connection.
+pub struct Gateway(Arc<Threads<Worker>>);
 
 impl Gateway {
     /// Serves `listeners` on threads of its own. Wakes run on the caller's tokio runtime.
@@ -64,71 +65,26 @@ impl Gateway {
         config: Config,
         directory: Arc<dyn Directory>,
         waker: Arc<dyn Waker>,
+        warden: Arc<dyn Warden>,
     ) -> io::Result<Self> {
         let caller = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
-        let shared = Arc::new(Shared {
-            lot: Lot::new(&config, directory.clone(), waker, caller),
-            token: config.token,
-            directory,
-            draining: Latch::default(),
-            stopped: Latch::default(),
-        });
-        let mut gateway = Self { shared, loads: Vec::new(), threads: TaskTracker::new() };
-
-        let mut inboxes = Vec::new();
-        for index in 0..thread::available_parallelism()?.get() {
-            let (sender, jobs) = mpsc::unbounded_channel();
-            let load = TaskTracker::new();
-            gateway.loads.push(load.clone());
-            inboxes.push(Inbox { sender, load: load.clone() });
-            gateway.spawn_thread(index, load, jobs)?;
-        }
-        accept::start(listeners, inboxes)?;
+        let (lot, domain) = (Lot::new(&config, directory, waker, caller), config.domain);
+        let worker = move |thread| Worker { thread, pools: Rc::default(), domain, warden, lot };
+        let gateway = Self(Threads::start("ingress", worker)?);
+        listeners.into_iter().try_for_each(|listener| accept::start(listener, &gateway.0))?;
         Ok(gateway)
     }
 
     /// Stops accepting, gives open requests `grace` to finish, and cuts the rest.
     pub async fn shutdown(self, grace: Duration) {
-        self.shared.draining.set();
-        let drained = async {
-            for load in &self.loads {
-                load.close();
-                load.wait().await;
-            }
-        };
-        if tokio::time::timeout(grace, drained).await.is_err() {
+        if !self.0.shutdown(grace).await {
             tracing::warn!("the gateway cut requests that were still open after {grace:?}");
         }
-        self.shared.stopped.set();
-        self.threads.close();
-        self.threads.wait().await;
-    }
-
-    fn spawn_thread(
-        &self,
-        index: usize,
-        load: TaskTracker,
-        jobs: mpsc::UnboundedReceiver<worker::Job>,
-    ) -> io::Result<()> {
-        let (shared, running) = (self.shared.clone(), self.threads.token());
-        let (report, started) = std::sync::mpsc::channel();
-        thread::Builder::new().name(format!("ingress-{index}")).spawn(move || {
-            let _running = running;
-            let mut builder = tokio::runtime::Builder::new_current_thread();
-            match builder.enable_all().event_interval(TASKS_BETWEEN_POLLS).build_local(Default::default()) {
-                Ok(runtime) => {
-                    let _ = report.send(Ok(()));
-                    runtime.block_on(worker::run(shared, load, jobs));
-                }
-                Err(error) => drop(report.send(Err(error))),
-            }
-        })?;
-        started.recv().map_err(io::Error::other)?
     }
 }
 
 impl Drop for Gateway {
     fn drop(&mut self) {
-        self.shared.stopped.set();
+        self.0.stop();
     }
 }

@@ -8,8 +8,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::entrance::{Directory, Pass, Waker};
+use hibernal_api::entrance::{Directory, Entrance, Waker};
+use hibernal_api::gate::Pass;
 use hibernal_api::names::ActorKey;
+use hibernal_proxy::Refusal;
 use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -18,7 +20,6 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 
 use crate::Config;
-use crate::refusal::Refusal;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const RETRY_GROWTH: f64 = 1.1;
@@ -27,7 +28,7 @@ const BUDGET_WITHOUT_LOT: Duration = Duration::from_secs(15);
 /// After a wake that left the entrance shut. Doubles up to `FIRST_RETRY`.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
-type Outcome = Option<Result<Pass, Refusal>>;
+type Outcome = Option<Result<(Pass, Entrance), Refusal>>;
 
 pub struct Lot {
     directory: Arc<dyn Directory>,
@@ -65,7 +66,12 @@ impl Lot {
         })
     }
 
-    pub async fn park(self: &Arc<Self>, actor: &ActorKey) -> Result<Pass, Refusal> {
+    /// `None` if the actor has no open entrance.
+    pub fn enter(&self, actor: &ActorKey) -> Option<(Pass, Entrance)> {
+        self.directory.entrance(actor).and_then(|entrance| Some((entrance.admit()?, entrance)))
+    }
+
+    pub async fn park(self: &Arc<Self>, actor: &ActorKey) -> Result<(Pass, Entrance), Refusal> {
         let _slot = self.slots.try_acquire().map_err(|_| {
             Refusal::unavailable("too many requests are waiting for actors to wake; try again")
         })?;
@@ -96,14 +102,14 @@ impl Lot {
         attempt
     }
 
-    async fn wake(&self, actor: &ActorKey) -> Result<Pass, Refusal> {
+    async fn wake(&self, actor: &ActorKey) -> Result<(Pass, Entrance), Refusal> {
         let started = Instant::now();
         let (mut retry, mut pause, mut paused) = (FIRST_RETRY, FIRST_PAUSE, Duration::ZERO);
         loop {
             match self.waker.wake(actor).await {
                 Ok(()) => {
-                    if let Some(pass) = self.directory.entrance(actor).and_then(|entrance| entrance.admit()) {
-                        return Ok(pass);
+                    if let Some(entered) = self.enter(actor) {
+                        return Ok(entered);
                     }
                     // Another suspend got in first, or a crash is not on record yet. Only the pauses
                     // count against the budget, as a run of slow suspends is no failure.

@@ -5,7 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::entrance::{Directory, Entrance, Token, Waker};
+use hibernal_api::access::{Admission, Proof, Warden};
+use hibernal_api::entrance::{Directory, Entrance, Waker};
 use hibernal_api::names::ActorKey;
 use hibernal_ingress::{Config, Gateway, Listener};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -14,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 struct Empty;
 
 impl Directory for Empty {
-    fn entrance(&self, _: &ActorKey) -> Option<Arc<Entrance>> {
+    fn entrance(&self, _: &ActorKey) -> Option<Entrance> {
         None
     }
 }
@@ -26,13 +27,21 @@ impl Waker for Empty {
     }
 }
 
+#[async_trait::async_trait]
+impl Warden for Empty {
+    async fn admit(&self, _: Proof<'_>, _: Option<(&ActorKey, u16)>) -> Result<Admission, tonic::Status> {
+        Err(tonic::Status::unauthenticated("nobody is known"))
+    }
+}
+
 #[tokio::test]
 async fn accepting_goes_on_after_running_out_of_files() {
     let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = socket.local_addr().unwrap();
     let listeners = vec![Listener { socket, tls: None, connect_only: false }];
     let _gateway =
-        Gateway::start(listeners, Config::new(Token::new("t")), Arc::new(Empty), Arc::new(Empty)).unwrap();
+        Gateway::start(listeners, Config::default(), Arc::new(Empty), Arc::new(Empty), Arc::new(Empty))
+            .unwrap();
 
     let limit = getrlimit(Resource::Nofile);
     let client = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();

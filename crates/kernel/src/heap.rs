@@ -1,7 +1,10 @@
 //! The allocator.
 
-/// mimalloc returns freed memory only in the course of later work, which an idle server has none of.
+/// glibc keeps what is freed in the middle of a heap, and after snapshots that is most of it.
 pub fn release_unused() {
+    #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and may be called from any thread at any time.
-    unsafe { libmimalloc_sys::mi_collect(true) }
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

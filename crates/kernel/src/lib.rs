@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 pub mod child;
-#[cfg(feature = "libmimalloc-sys")]
 pub mod heap;
 pub mod loop_device;
 #[cfg(feature = "memmap2")]
@@ -11,6 +10,7 @@ pub mod mapping;
 pub mod namespace;
 #[cfg(feature = "tokio")]
 pub mod process;
+pub mod steering;
 
 use std::io;
 

@@ -25,7 +25,7 @@ impl LocalNode {
             // Requests that outlast this are cut when the instance stops.
             let _ = tokio::time::timeout(self.drain_timeout, running.entrance.drained()).await;
         }
-        let Written { manifest, objects, new_bytes, stamps } = match self.write(running, &request).await {
+        let written = match self.write(running, &request).await {
             Ok(written) => written,
             Err(error) => {
                 running.recorder.tell(format_args!("could not be saved: {error:#}"));
@@ -33,6 +33,8 @@ impl LocalNode {
                 return Err(error);
             }
         };
+        let new_bytes = written.new_bytes();
+        let Written { manifest, objects, new_objects, stamps } = written;
         *running.stamps.lock() = stamps;
         let (spec, has_roots) = (running.sandbox.spec(), request.fidelity >= SnapshotFidelity::Rootfs);
         *running.last_capture.lock() = request.is_last.then(|| LastCapture {
@@ -44,7 +46,7 @@ impl LocalNode {
         let (took, fidelity) = (started.elapsed(), request.fidelity);
         running.recorder.tell(format_args!("saved in {took:.1?} ({fidelity:?}, {new_bytes} new bytes)"));
         let runtimes = manifest.memory_bytes().map(|_| spec.runtime.id.names().into()).unwrap_or_default();
-        Ok(Captured { objects, runtimes, new_bytes })
+        Ok(Captured { objects, runtimes, new_objects })
     }
 
     async fn write(&self, running: &Running, request: &CaptureRequest) -> Result<Written> {

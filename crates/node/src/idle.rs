@@ -60,7 +60,7 @@ impl Meter {
 impl Running {
     pub fn activity(&self) -> Activity {
         let mut meter = self.meter.lock();
-        let is_wanted = self.entrance.was_used() || !self.notebook.holds().is_empty();
+        let is_wanted = self.entrance.was_used() | self.exit.was_used() || !self.notebook.holds().is_empty();
         let is_held = self.notebook.read(|note| note.is_held);
         let cpu = match meter.cpu {
             Some(cpu) if is_held || meter.frozen_since.is_some() => cpu,
@@ -80,6 +80,12 @@ impl Running {
             Err(_) => Err(Status::failed_precondition("it has open requests; try again, or suspend it")),
         };
         frozen.inspect_err(|_| self.entrance.open())?;
+        if patience.is_zero() && self.exit.was_used() {
+            self.meter.lock().active = Instant::now();
+            self.entrance.open();
+            self.sandbox.thaw().map_err(failed)?;
+            return Err(Status::failed_precondition("it has just called out"));
+        }
         self.meter.lock().frozen_since = Some(Instant::now());
         self.recorder.tell("frozen");
         Ok(())

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::net::Ipv4Addr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use hibernal_api::ate::{self, ActorCrash};
 use hibernal_api::entrance::{Dialer, Entrance};
 use hibernal_api::node::{ActorId, Event, Instance};
+use hibernal_egress::{Exit, Sockets};
 use hibernal_sandbox::network::ACTOR_ADDRESS;
 use hibernal_sandbox::{Network, Sandbox};
 use hibernal_snapshot::Stamps;
@@ -31,7 +32,8 @@ pub struct Running {
     pub actor: ActorId,
     pub sandbox: Arc<Sandbox>,
     pub notebook: Arc<Notebook>,
-    pub entrance: Arc<Entrance>,
+    pub entrance: Entrance,
+    pub exit: Exit,
     pub recorder: Recorder,
     pub desk: Option<Desk>,
     pub meter: Mutex<Meter>,
@@ -41,15 +43,24 @@ pub struct Running {
     crash: OnceLock<ActorCrash>,
 }
 
-struct ActorNetwork(Arc<Network>);
+struct ActorNetwork(Weak<Network>);
 
 impl Dialer for ActorNetwork {
     fn socket(&self) -> io::Result<(TcpSocket, Ipv4Addr)> {
-        Ok((self.0.socket()?, ACTOR_ADDRESS))
+        Ok((self.0.upgrade().ok_or(io::ErrorKind::ConnectionAborted)?.socket()?, ACTOR_ADDRESS))
     }
 }
 
 impl Running {
+    /// A workload that ends for want of the network rarely says what it was refused.
+    pub async fn explain(&self, mut crash: ActorCrash) -> ActorCrash {
+        self.exit.close().await;
+        crash
+            .message
+            .extend(self.exit.last_refusal().map(|refusal| format!("; its last egress refusal: {refusal}")));
+        self.recorder.explain(crash).await
+    }
+
     pub fn describe(&self) -> Instance {
         let spec = self.sandbox.spec();
         Instance {
@@ -88,10 +99,14 @@ impl LocalNode {
     ) -> Result<Arc<Running>> {
         let notebook = Notebook::new(sandbox.clone(), note);
         let desk = || Desk::open(sandbox.network(), actor.clone(), notebook.clone(), self.events.clone());
+        let recorder = self.logs.record(&actor.uid, &sandbox)?;
+        let (connections, dns, steering) = sandbox.network().listen().context("cannot open its egress")?;
+        let sockets = Sockets { connections, dns, steering };
         Ok(Arc::new(Running {
+            exit: self.machine.egress.open(actor.clone(), sockets, self.logs.audit(&actor.uid)),
             desk: has_desk.then(desk).transpose()?,
-            recorder: self.logs.record(&actor.uid, &sandbox)?,
-            entrance: Entrance::new(ActorNetwork(sandbox.network().clone())),
+            recorder,
+            entrance: Entrance::new(ActorNetwork(Arc::downgrade(sandbox.network()))),
             actor,
             sandbox,
             notebook,
@@ -113,7 +128,7 @@ impl LocalNode {
             watched.entrance.close();
             let _ = tokio::time::timeout(LAST_REPLIES, watched.entrance.drained()).await;
             watched.entrance.cut();
-            let crash = watched.recorder.explain(*crash::of_end(end, watched.sandbox.spec())).await;
+            let crash = watched.explain(*crash::of_end(end, watched.sandbox.spec())).await;
             watched.crash.get_or_init(|| crash);
             let _ = events.send((watched.actor.clone(), Event::Crashed));
         });

@@ -24,6 +24,7 @@ mod room;
 mod service;
 mod stop;
 mod stored;
+mod trust;
 mod wake;
 mod workload;
 
@@ -55,6 +56,7 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub runsc: PathBuf,
     pub images: hibernal_image::Options,
+    pub egress: Arc<hibernal_egress::Egress>,
     pub max_actors: usize,
     /// The most that running actors' memory limits may add up to, over the machine's memory.
     pub overcommit: Option<f64>,

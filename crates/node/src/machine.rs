@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::FutureExt;
-use hibernal_api::ate;
+use hibernal_api::{ate, cores};
+use hibernal_egress::Egress;
 use hibernal_image::ImageStore;
 use hibernal_sandbox::{Host, RuntimeId, Runtimes};
 use hibernal_snapshot::Vault;
@@ -16,6 +17,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::Config;
 use crate::bases::Bases;
+use crate::trust::Trust;
 
 pub const SANDBOX_CLASS: &str = "gvisor";
 
@@ -31,7 +33,8 @@ pub struct Machine {
     pub images: ImageStore,
     pub image_cache: u64,
     pub vault: Arc<Vault>,
-
+    pub egress: Arc<Egress>,
+    pub trust: Trust,
     data_dir: PathBuf,
     pub bases: Bases,
     /// Starting a sandbox is all CPU, so more at once would only make each one later.
@@ -49,7 +52,8 @@ impl Machine {
             images: ImageStore::open(&dir.join("images"), config.images.clone())?,
             image_cache: config.image_cache.unwrap_or(disk_share),
             vault: Vault::new(dir, config.snapshot_cache.unwrap_or(disk_share.min(LARGEST_DEFAULT_CACHE)))?,
-
+            egress: config.egress.clone(),
+            trust: Trust::new(config.egress.roots().into()),
             data_dir: dir.clone(),
             bases: Bases::open(dir.join("bases"))?,
             turns: Arc::new(Semaphore::new(turns())),
@@ -73,10 +77,6 @@ impl Machine {
         rustix::fs::statvfs(&self.data_dir)
             .is_ok_and(|disk| disk.f_bavail * disk.f_frsize < NEARLY_FULL_BYTES)
     }
-}
-
-pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// One over, to fill the gaps when the others wait on the kernel.

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use crate::errors::failed;
+use crate::trust::BundleFile;
 
 const MOST_HOLDS: usize = 32;
 
@@ -33,6 +34,8 @@ pub struct Note {
     pub is_held: bool,
     /// When each expires.
     pub holds: BTreeMap<String, SystemTime>,
+    #[serde(default)]
+    pub trust_bundles: Vec<BundleFile>,
 }
 
 /// A note that is kept with its sandbox from when the instance is running until it is stopped.

@@ -1,6 +1,5 @@
 //! The node as the control plane and the ingress see it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -34,7 +33,7 @@ impl Node for LocalNode {
         Description {
             name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             capacity: ate::WorkerResources {
-                cpu_millicores: machine::cores() as i64 * 1000,
+                cpu_millicores: hibernal_api::cores() as i64 * 1000,
                 memory_bytes: machine::memory_bytes().cast_signed(),
                 actors: self.room.most_actors.try_into().unwrap_or(i32::MAX),
             },
@@ -150,6 +149,17 @@ impl Node for LocalNode {
         }
     }
 
+    fn trust(&self, gateway_cas: Vec<String>) -> Result<(), Status> {
+        self.machine.trust.replace(gateway_cas, &self.machine.runtimes).map_err(failed)?;
+        for running in self.instances.read().values() {
+            let files = running.notebook.read(|note| note.trust_bundles.clone());
+            if let Err(error) = self.machine.trust.publish(&files, &running.sandbox) {
+                tracing::warn!("cannot give actor {} its trust bundle: {error:#}", running.actor.key);
+            }
+        }
+        Ok(())
+    }
+
     fn runtimes(&self) -> Vec<hibernal::Runtime> {
         let (runtimes, current) = (self.machine.runtimes.names(), self.machine.runtimes.current().id.names());
         runtimes
@@ -180,7 +190,7 @@ impl Node for LocalNode {
 }
 
 impl Directory for LocalNode {
-    fn entrance(&self, actor: &ActorKey) -> Option<Arc<Entrance>> {
+    fn entrance(&self, actor: &ActorKey) -> Option<Entrance> {
         Some(self.instances.read().get(actor)?.entrance.clone())
     }
 }

@@ -11,6 +11,7 @@ impl LocalNode {
             self.instances.write().remove(&actor.key);
             running.entrance.cut();
             running.notebook.withdraw();
+            running.exit.close().await;
             running.seat.lock().take();
             running.recorder.finish().await;
             if let Some(desk) = &running.desk {

@@ -6,13 +6,13 @@ use std::time::{Instant, SystemTime};
 use hibernal_api::ate::WakeTier;
 use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
 
-use crate::LocalNode;
 use crate::errors::{cancelled, failed};
 use crate::furnish::{Furnished, Start};
 use crate::instance::Running;
 use crate::notebook::Note;
 use crate::room::Seat;
 use crate::workload::{self, Identity};
+use crate::{LocalNode, crash, trust};
 
 impl LocalNode {
     pub(crate) async fn wake_up(&self, request: WakeRequest) -> Result<Instance, WakeError> {
@@ -58,7 +58,11 @@ impl LocalNode {
             time: SystemTime::now(),
             is_held: false,
             holds: Default::default(),
+            trust_bundles: trust::bundle_files(&template.definition),
         };
+        if let Err(error) = self.machine.trust.publish(&note.trust_bundles, &sandbox) {
+            return Err(WakeError::Crashed(crash::of_start(&sandbox, &error)));
+        }
         let hand_over = || {
             if tier != WakeTier::Resident {
                 let identity = if is_golden { Identity::golden(template) } else { Identity::of(actor) };
@@ -80,7 +84,7 @@ impl LocalNode {
             match request.cancel.run_until_cancelled(starting).await {
                 Some(Ok(())) => {}
                 Some(Err(crash)) => {
-                    return Err(WakeError::Crashed(Box::new(running.recorder.explain(*crash).await)));
+                    return Err(WakeError::Crashed(Box::new(running.explain(*crash).await)));
                 }
                 None => return Err(WakeError::Refused(cancelled())),
             }

@@ -12,6 +12,8 @@ use hibernal_sandbox::bundle::HOSTNAME;
 use hibernal_sandbox::network::{ACTOR_ADDRESS, GATEWAY_ADDRESS};
 use hibernal_sandbox::{ContainerSpec, Limits, Mount, Runtime, Sandbox, Spec, VolumeSource, Workload};
 
+use crate::trust;
+
 const DEFAULT_DISK_BYTES: u64 = 10 << 30;
 const DEFAULT_PROCESSES: u64 = 1024;
 /// Programs written before v1 wait until their atespace is anything else.
@@ -68,7 +70,8 @@ pub fn workload(container: &Container, image: &RunConfig) -> Workload {
     ];
     Workload {
         argv: argv.concat(),
-        env: env.map(|(name, value)| (name.into(), value.into())).collect(),
+        env: trust::environment().chain(env.map(|(name, value)| (name.into(), value.into()))).collect(),
+        additions: trust::additions(),
         user: image.user.clone(),
         working_dir: image.working_dir.clone(),
         capabilities: capabilities_of(container),

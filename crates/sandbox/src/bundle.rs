@@ -12,7 +12,7 @@ use crate::mounts::{INNER_NETWORK, root_path, volume_path};
 use crate::{ContainerSpec, Spec, VolumeSource};
 
 pub const HOSTNAME: &str = "actor";
-const GUEST_DIR: &str = "/.hibernal";
+pub const GUEST_DIR: &str = "/.hibernal";
 /// What the guest needs to set a container up and to become its user.
 const GUEST_CAPABILITIES: [&str; 7] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID"];

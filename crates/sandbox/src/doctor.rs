@@ -10,12 +10,13 @@ use crate::disk::MKFS;
 
 pub type Check = fn() -> Result<()>;
 
-pub const CHECKS: [(&str, Check); 6] = [
+pub const CHECKS: [(&str, Check); 7] = [
     ("root", root),
     ("kernel", kernel),
     ("cgroups", || Cgroup::top("").map(drop)),
     ("file systems", file_systems),
     ("loop devices", loop_devices),
+    ("egress", egress),
     (MKFS, mkfs),
 ];
 
@@ -64,6 +65,12 @@ fn loop_devices() -> Result<()> {
         "/dev/loop-control is missing; run `modprobe loop`, and in a container mount the host's /dev"
     );
     Ok(())
+}
+
+fn egress() -> Result<()> {
+    // Without the right to try, `root` has said so already.
+    let steering = if root().is_ok() { crate::network::check_steering() } else { Ok(()) };
+    steering.context("it needs BPF sk_lookup programs; use a kernel with CONFIG_BPF_SYSCALL, and in a container --privileged")
 }
 
 fn mkfs() -> Result<()> {

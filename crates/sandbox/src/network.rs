@@ -1,12 +1,12 @@
 //! A sandbox's network: one veth pair between two namespaces of its own.
 //!
 //! gVisor owns the inner end. The outer end has no route anywhere, so nothing leaves, and the node
-//! reaches the workload by opening sockets there. Every sandbox has the same addresses.
+//! reaches the workload, and hears from it, by opening sockets there. Every sandbox has the same addresses.
 
 use std::fs::{self, File};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
@@ -19,6 +19,7 @@ pub const ACTOR_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 17, 2);
 pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 17, 1);
 const PREFIX_LENGTH: u8 = 30;
 const LOOPBACK_INDEX: u32 = 1;
+const DNS_PORT: u16 = 53;
 
 /// The outer namespace.
 pub struct Network(File);
@@ -37,6 +38,23 @@ impl Network {
     pub fn socket(&self) -> io::Result<TcpSocket> {
         self.enter(TcpSocket::new_v4)
     }
+
+    /// The resolver's two sockets, and what must stay open for its listener to get the workload's
+    /// connections to every outside address too. Other UDP then vanishes.
+    pub fn listen(&self) -> io::Result<(TcpListener, UdpSocket, Vec<OwnedFd>)> {
+        let (tcp, dns, sink) = self.enter(|| {
+            let resolver = (GATEWAY_ADDRESS, DNS_PORT);
+            Ok((
+                TcpListener::bind(resolver)?,
+                UdpSocket::bind(resolver)?,
+                UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?,
+            ))
+        })?;
+        rustix::net::sockopt::set_socket_recv_buffer_size(&sink, 0)?;
+        let spared = [(GATEWAY_ADDRESS, PREFIX_LENGTH), (Ipv4Addr::LOCALHOST, 8)];
+        let steering = hibernal_kernel::steering::steer(self.0.as_fd(), tcp.as_fd(), sink.as_fd(), &spared)?;
+        Ok((tcp, dns, vec![steering, sink.into()]))
+    }
 }
 
 /// A fresh namespace and the means to configure it.
@@ -51,6 +69,8 @@ impl Side {
         let namespace = thread.new_network()?;
         // This setting belongs to the new namespace, and is missing on kernels without IPv6.
         let _ = fs::write("/proc/sys/net/ipv6/conf/all/disable_ipv6", "1");
+        // Or every address would seem to answer a ping.
+        fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
         let (connection, netlink, _) = rtnetlink::new_connection()?;
         tokio::spawn(connection);
         Ok(Self { namespace, netlink })
@@ -79,7 +99,7 @@ pub(crate) async fn wire(inner: Side, outer: Side) -> Result<Network> {
 
     let route = RouteMessageBuilder::<Ipv4Addr>::new;
     inner.netlink.route().add(route().gateway(GATEWAY_ADDRESS).build()).execute().await?;
-    // Every other address is the outer namespace itself, where nothing listens: refusals are instant.
+    // Every other address is the outer namespace itself, so the gateway can listen for all of them.
     let sink = route().output_interface(LOOPBACK_INDEX).kind(RouteType::Local).scope(RouteScope::Host);
     outer.netlink.route().add(sink.build()).execute().await?;
     Ok(Network(outer.namespace))
@@ -87,4 +107,13 @@ pub(crate) async fn wire(inner: Side, outer: Side) -> Result<Network> {
 
 fn mac(address: Ipv4Addr) -> Vec<u8> {
     [&[2, 0][..], &address.octets()].concat()
+}
+
+/// Whether this kernel lets the egress gateway take a sandbox's connections.
+pub(crate) fn check_steering() -> io::Result<()> {
+    hibernal_kernel::namespace::on_scratch_thread(|thread| {
+        let (namespace, any) = (thread.new_network()?, (Ipv4Addr::UNSPECIFIED, 0));
+        let (tcp, udp) = (TcpListener::bind(any)?, UdpSocket::bind(any)?);
+        hibernal_kernel::steering::steer(namespace.as_fd(), tcp.as_fd(), udp.as_fd(), &[]).map(drop)
+    })
 }

@@ -93,6 +93,19 @@ impl Runtimes {
         names
     }
 
+    /// Replaces a file beside every guest at a stroke, so that all sandboxes can read it.
+    pub fn publish(&self, name: &str, contents: &str) -> io::Result<()> {
+        for guest in self.names().iter().filter(|name| name.starts_with("guest-")) {
+            let (path, staged) = (self.dir.join(guest).join(name), self.dir.join("published.new"));
+            if fs::read_to_string(&path).ok().as_deref() != Some(contents) {
+                fs::write(&staged, contents)?;
+                fs::set_permissions(&staged, Permissions::from_mode(0o444))?;
+                fs::rename(staged, path)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn retire(&self, name: &str) -> io::Result<()> {
         let (kept, aside) = (self.dir.join(name), self.dir.join(name).with_extension("old"));
         fs::rename(kept, &aside)?;

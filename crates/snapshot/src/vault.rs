@@ -181,19 +181,19 @@ impl Vault {
         self.plain.shrink_to(0);
     }
 
-    /// Blocks. Moves new objects into the outbox, all or none, and returns their size once they are synced.
-    pub(crate) fn post(&self, objects: Vec<(String, TempPath)>) -> io::Result<u64> {
-        let (mut posted, mut bytes) = (Vec::new(), 0);
+    /// Blocks. Moves new objects into the outbox, all or none, and returns their sizes once they are synced.
+    pub(crate) fn post(&self, objects: Vec<(String, TempPath)>) -> io::Result<Vec<(String, u64)>> {
+        let (mut posted, mut sizes) = (Vec::new(), Vec::new());
         for (uri, staged) in objects {
             let (file, path) = (File::open(&staged)?, self.outbox.join(local_name(&uri)));
             file.sync_all()?;
-            bytes += file.metadata()?.len();
+            sizes.push((uri, file.metadata()?.len()));
             staged.persist(&path)?;
             posted.push(TempPath::try_from_path(path)?);
         }
         File::open(&self.outbox)?.sync_all()?;
         posted.iter_mut().for_each(|path| path.disable_cleanup(true));
-        Ok(bytes)
+        Ok(sizes)
     }
 
     /// The object as it is stored, open, from wherever is nearest.

@@ -40,9 +40,16 @@ pub struct Written {
     pub manifest: Manifest,
     /// Every object that it needs, shared ones too.
     pub objects: Vec<String>,
-    pub new_bytes: u64,
+    /// The URI and size of each of them that it added.
+    pub new_objects: Vec<(String, u64)>,
     /// For the next snapshot of the same disk.
     pub stamps: Option<Stamps>,
+}
+
+impl Written {
+    pub fn new_bytes(&self) -> u64 {
+        self.new_objects.iter().map(|(_, bytes)| bytes).sum()
+    }
 }
 
 impl Writer {
@@ -134,7 +141,7 @@ impl Writer {
         file.write_all(&manifest.seal(&snapshot.key))?;
         let mut new = blocks.finished;
         new.push((uri.clone(), file.into_temp_path()));
-        let new_bytes = vault.post(new)?;
+        let new_objects = vault.post(new)?;
         if has_memory {
             // It is only a cache: the packs give the same image.
             let _ = vault.plain.insert(&memory_name(&snapshot.uri), &memory.keep());
@@ -144,7 +151,7 @@ impl Writer {
         objects.extend(manifest.provenance.base.iter().flat_map(|base| base.objects.clone()));
         objects.sort();
         objects.dedup();
-        Ok(Written { manifest, objects, new_bytes, stamps })
+        Ok(Written { manifest, objects, new_objects, stamps })
     }
 
     fn unchanged_runs(&mut self, stat: &Stat) -> io::Result<Option<Vec<Run>>> {

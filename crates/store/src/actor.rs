@@ -35,6 +35,9 @@ pub struct ActorRecord {
     /// The versions from this one on differ only in that uploads have ended, and so all pass as current.
     #[prost(int64, optional, tag = "8")]
     pub current_since: Option<i64>,
+    /// Its template's, which is what it takes of a quota while it runs.
+    #[prost(int64, tag = "9")]
+    pub memory_limit: i64,
 }
 
 impl ActorRecord {

@@ -8,6 +8,7 @@ mod actor;
 mod database;
 mod read;
 mod records;
+mod security;
 mod snapshots;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ pub use actor::ActorRecord;
 pub use database::Store;
 pub use read::{Page, Scope};
 pub use records::{Record, TemplateRecord, TemplateState};
+pub use security::{KeyPoolRecord, Sealed, Sealing, SecretRecord, TokenRecord};
 pub use snapshots::{NewSnapshot, SnapshotRecord};
 
 #[derive(Debug, thiserror::Error)]

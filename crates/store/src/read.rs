@@ -8,7 +8,7 @@ use sqlx::AssertSqlSafe;
 
 use crate::actor::sortable;
 use crate::database::unseal;
-use crate::{ActorRecord, Error, Record, Store, TemplateRecord, TemplateState};
+use crate::{ActorRecord, Error, Record, Sealing, Store, TemplateRecord, TemplateState, TokenRecord};
 
 /// Keeps a page under the 4 MiB that gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 << 20;
@@ -19,6 +19,8 @@ pub enum Scope<'a> {
     Atespace(&'a str),
     /// For actors: those on this worker.
     Worker(&'a str),
+    /// For tokens: this user's.
+    User(&'a str),
 }
 
 #[derive(Debug)]
@@ -48,6 +50,7 @@ impl Store {
         let (filter, first, value) = match scope {
             Scope::All => (LATER.to_owned(), after.atespace.as_str(), None),
             Scope::Atespace(atespace) => ("atespace = $1 AND name > $2".to_owned(), atespace, None),
+            Scope::User(user) => (format!("{LATER} AND user_id = $4"), after.atespace.as_str(), Some(user)),
             Scope::Worker(worker) => {
                 (format!("{LATER} AND worker = $4"), after.atespace.as_str(), Some(worker))
             }
@@ -87,9 +90,31 @@ impl Store {
         self.select("due <= $1 ORDER BY due LIMIT 256", &[&sortable(now)]).await
     }
 
-    /// Deleted ones too.
-    pub async fn templates(&self) -> Result<Vec<TemplateRecord>, Error> {
+    /// Deleted templates too.
+    pub async fn all<R: Record>(&self) -> Result<Vec<R>, Error> {
         self.select("TRUE", &[]).await
+    }
+
+    /// Those that are on a worker.
+    pub async fn actors_awake_in(&self, atespace: &str) -> Result<Vec<ActorRecord>, Error> {
+        // The `||` keeps the planner on the index of workers, past any number of suspended actors.
+        self.select("worker IS NOT NULL AND atespace || '' = $1", &[atespace]).await
+    }
+
+    /// Without those of golden builds, which are named after their templates.
+    pub async fn count_actors(&self, atespace: &str) -> Result<i64, Error> {
+        let query =
+            sqlx::query_scalar("SELECT COUNT(*) FROM actors WHERE atespace = $1 AND name <> template_uid");
+        Ok(query.bind(atespace).fetch_one(&self.readers).await?)
+    }
+
+    pub async fn expired_tokens(&self, now: SystemTime) -> Result<Vec<TokenRecord>, Error> {
+        self.select("expiry <= $1", &[&sortable(now)]).await
+    }
+
+    /// The first few that are sealed with another master key.
+    pub async fn sealed_not_under<R: Sealing>(&self, key_id: &str) -> Result<Vec<R>, Error> {
+        self.select("key_id <> $1 LIMIT 512", &[key_id]).await
     }
 
     pub async fn templates_in(&self, state: TemplateState) -> Result<Vec<TemplateRecord>, Error> {

@@ -27,6 +27,8 @@ pub struct NewSnapshot {
     /// The `runsc` and the guest, if it has memory.
     pub runtimes: Vec<String>,
     pub objects: Vec<String>,
+    /// The URI and size of each of them that it added.
+    pub new_objects: Vec<(String, u64)>,
 }
 
 impl NewSnapshot {
@@ -40,6 +42,15 @@ impl NewSnapshot {
             sqlx::query("INSERT INTO objects VALUES ($1, $2)")
                 .bind(uuid)
                 .bind(uri)
+                .execute(&mut *transaction)
+                .await?;
+        }
+        for (uri, bytes) in &self.new_objects {
+            let insert = sqlx::query("INSERT INTO object_sizes VALUES ($1, $2, $3)");
+            insert
+                .bind(uri)
+                .bind(&self.record.atespace)
+                .bind(bytes.cast_signed())
                 .execute(&mut *transaction)
                 .await?;
         }
@@ -70,6 +81,9 @@ pub(crate) async fn move_holds(
             run("INSERT INTO garbage SELECT uri FROM objects own WHERE snapshot_uid = $1 AND NOT EXISTS \
                  (SELECT 1 FROM objects WHERE uri = own.uri AND snapshot_uid <> $1) ON CONFLICT DO NOTHING")
             .await?;
+            run("DELETE FROM object_sizes WHERE uri IN \
+                 (SELECT uri FROM objects JOIN garbage USING (uri) WHERE snapshot_uid = $1)")
+            .await?;
             run("DELETE FROM objects WHERE snapshot_uid = $1").await?;
         }
     }
@@ -92,9 +106,16 @@ impl Store {
         Ok(query.bind(runtime).fetch_one(&self.readers).await?)
     }
 
-    /// The master keys that snapshots are wrapped with.
+    pub async fn stored_bytes(&self, atespace: &str) -> Result<i64, Error> {
+        let query =
+            sqlx::query_scalar("SELECT COALESCE(SUM(bytes), 0) FROM object_sizes WHERE atespace = $1");
+        Ok(query.bind(atespace).fetch_one(&self.readers).await?)
+    }
+
+    /// The master keys that anything is wrapped with.
     pub async fn key_ids(&self) -> Result<Vec<String>, Error> {
-        Ok(sqlx::query_scalar("SELECT DISTINCT key_id FROM snapshots").fetch_all(&self.readers).await?)
+        let text = "SELECT key_id FROM snapshots UNION SELECT key_id FROM secrets UNION SELECT key_id FROM key_pools";
+        Ok(sqlx::query_scalar(text).fetch_all(&self.readers).await?)
     }
 
     /// The first few that are wrapped with another master key.

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use sqlx::query::Query;
 use sqlx::sqlite::SqliteArguments;
-use sqlx::{AssertSqlSafe, Sqlite};
+use sqlx::{AssertSqlSafe, Sqlite, SqliteConnection};
 
 use crate::database::seal;
 use crate::snapshots::move_holds;
@@ -17,18 +17,18 @@ const COMMON_COLUMNS: [&str; 5] = ["uid", "version", "atespace", "name", "body"]
 impl Store {
     /// Gives each record its uid, version and times. All are created, or none.
     pub async fn create<R: Record>(&self, records: &mut [R]) -> Result<(), Error> {
-        let (names, places): (Vec<_>, Vec<_>) = columns::<R>().unzip();
-        let text = format!("INSERT INTO {} ({}) VALUES ({})", R::TABLE, names.join(", "), places.join(", "));
+        self.create_together::<R, R>(records, &mut []).await
+    }
+
+    /// The second may refer to the first.
+    pub async fn create_together<A: Record, B: Record>(
+        &self,
+        first: &mut [A],
+        second: &mut [B],
+    ) -> Result<(), Error> {
         let mut transaction = self.writer.begin().await?;
-        for record in records {
-            let metadata = record.metadata_mut();
-            metadata.uid = uuid::Uuid::new_v4().to_string();
-            metadata.version = 1;
-            metadata.create_time = Some(SystemTime::now().into());
-            metadata.update_time = metadata.create_time;
-            with_columns(text.clone(), record).execute(&mut *transaction).await?;
-            move_holds(&mut transaction, &record.metadata().uid, &[], &held(record)).await?;
-        }
+        insert(&mut transaction, first).await?;
+        insert(&mut transaction, second).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -80,6 +80,21 @@ impl Store {
         move_holds(&mut transaction, &old.metadata().uid, &held(old), &now_held).await?;
         Ok(transaction.commit().await?)
     }
+}
+
+async fn insert<R: Record>(transaction: &mut SqliteConnection, records: &mut [R]) -> Result<(), Error> {
+    let (names, places): (Vec<_>, Vec<_>) = columns::<R>().unzip();
+    let text = format!("INSERT INTO {} ({}) VALUES ({})", R::TABLE, names.join(", "), places.join(", "));
+    for record in records {
+        let metadata = record.metadata_mut();
+        metadata.uid = uuid::Uuid::new_v4().to_string();
+        metadata.version = 1;
+        metadata.create_time = Some(SystemTime::now().into());
+        metadata.update_time = metadata.create_time;
+        with_columns(text.clone(), record).execute(&mut *transaction).await?;
+        move_holds(transaction, &record.metadata().uid, &[], &held(record)).await?;
+    }
+    Ok(())
 }
 
 fn held(record: &impl Record) -> Vec<&str> {

@@ -5,10 +5,9 @@ use std::ops::RangeInclusive;
 
 use crate::ate::{DeleteOptions, ListOptions, ObjectRef, ResourceMetadata, Selector};
 use crate::field::{Checked, Field};
-use crate::names::{Label, MAX_LABEL_LENGTH};
+use crate::names::{Label, MAX_LABEL_LENGTH, MAX_SUBDOMAIN_LENGTH, is_subdomain};
 
 const MAX_PAGE_SIZE: i32 = 1000;
-const MAX_SUBDOMAIN_LENGTH: usize = 253;
 
 #[derive(Clone, Copy)]
 pub enum Scope {
@@ -105,8 +104,9 @@ pub fn labels(at: &Field, labels: &BTreeMap<String, String>, count: RangeInclusi
     Ok(())
 }
 
-fn is_subdomain(text: &str) -> bool {
-    text.len() <= MAX_SUBDOMAIN_LENGTH && text.split('.').all(|part| part.parse::<Label>().is_ok())
+pub fn ports(at: &Field, ports: &[i32], fewest: usize) -> Checked {
+    at.each(ports, fewest..=16, |at, port| at.within(*port, 1..=65535))?;
+    at.distinct("", ports)
 }
 
 fn is_label_word(text: &str) -> bool {
@@ -170,4 +170,9 @@ pub fn claim_path<'a>(at: &Field, path: &'a str, claimed: &mut Vec<&'a str>) -> 
 /// Whether a path is relative, with no segment that is empty, `.` or `..`.
 pub fn is_normal_relative(path: &str) -> bool {
     path.split('/').all(|segment| !matches!(segment, "" | "." | ".."))
+}
+
+/// For a resource of which its parent has at most one.
+pub fn only_name(at: &Field, name: &str) -> Checked {
+    at.ensure(name == crate::names::ONLY_NAME, "must be \"default\"")
 }

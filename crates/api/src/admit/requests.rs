@@ -1,36 +1,25 @@
-//! The rules for each request.
+//! The rules for requests about actors and what they are made from.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use tonic::Status;
-
 use super::common::{self, Scope};
-use super::{Admit, Preview, policy, template};
+use super::{policy, rules, template};
 use crate::field::{Checked, Field};
-use crate::{ate, hibernal};
+use crate::{ate, hibernal, pre_v1};
 
 const MAX_CLONES: usize = 1000;
 const LONGEST_HOLD: Duration = Duration::from_secs(24 * 3600);
 
-/// Implements [`Admit`] for each listed request with the rules that follow it.
-macro_rules! rules {
-    ($($($request:ty),+ => |$message:ident, $preview:pat_param| $body:block)*) => {$($(
-        impl Admit for $request {
-            fn admit(&mut self, preview: Preview<'_>) -> Result<(), Status> {
-                fn check($message: &mut $request, $preview: Preview<'_>) -> Checked $body
-                check(self, preview).map_err(|violation| Status::invalid_argument(violation.to_string()))
-            }
-        }
-    )+)*};
-}
-
 rules! {
     ate::CreateAtespaceRequest => |request, _| {
         let at = Field::root("atespace");
-        common::new_metadata(&at, &mut at.required(request.atespace.as_mut())?.metadata, Scope::Global)
+        let atespace = at.required(request.atespace.as_mut())?;
+        atespace.made_for.clear();
+        super::access::quota(&at.child("quota"), atespace.quota)?;
+        common::new_metadata(&at, &mut atespace.metadata, Scope::Global)
     }
-    ate::GetAtespaceRequest => |request, _| {
+    ate::GetAtespaceRequest, hibernal::GetQuotaRequest => |request, _| {
         common::reference(&Field::root("atespace"), &request.atespace, Scope::Global)
     }
     ate::DeleteAtespaceRequest => |request, _| {
@@ -38,10 +27,10 @@ rules! {
         common::delete_options(&request.options)
     }
 
-    ate::ListAtespacesRequest, ate::ListWorkersRequest => |request, _| {
+    ate::ListAtespacesRequest, ate::ListWorkersRequest, hibernal::ListTokensRequest => |request, _| {
         common::list_options(&mut request.options)
     }
-    ate::ListActorTemplatesRequest, ate::ListActorsRequest, ate::ListTagsRequest => |request, _| {
+    ate::ListActorTemplatesRequest, ate::ListActorsRequest, ate::ListTagsRequest, hibernal::ListSecretsRequest => |request, _| {
         common::optional_label(&Field::root("atespace"), &request.atespace)?;
         common::list_options(&mut request.options)
     }
@@ -70,7 +59,7 @@ rules! {
         common::updated_metadata(&at, &actor.metadata, Scope::Atespace)?;
         actor_body(&at, actor)
     }
-    ate::GetActorRequest, ate::ResumeActorRequest, ate::RevertActorRequest => |request, _| {
+    ate::GetActorRequest, ate::ResumeActorRequest, ate::RevertActorRequest, pre_v1::SuspendActorRequest, pre_v1::DeleteActorRequest => |request, _| {
         actor_reference(&request.actor)
     }
     ate::SuspendActorRequest => |request, _| {
@@ -175,7 +164,11 @@ rules! {
         common::reference(&Field::root("actor_template"), &request.actor_template, Scope::Atespace)
     }
 
-    hibernal::RotateSnapshotKeyRequest, hibernal::ListRuntimesRequest => |_request, _| {
+    hibernal::RotateSnapshotKeyRequest,
+    hibernal::ListRuntimesRequest,
+    hibernal::SignInRequest,
+    hibernal::ListSigningKeysRequest,
+    hibernal::ImportImageRequest => |_request, _| {
         Ok(())
     }
     hibernal::RetireRuntimeRequest => |request, _| {
@@ -195,7 +188,7 @@ fn default_mode(mode: &mut i32) {
     }
 }
 
-fn actor_reference(actor: &Option<ate::ObjectRef>) -> Checked {
+pub fn actor_reference(actor: &Option<ate::ObjectRef>) -> Checked {
     common::reference(&Field::root("actor"), actor, Scope::Atespace)
 }
 
@@ -210,6 +203,7 @@ fn actor_body(at: &Field, actor: &mut ate::Actor) -> Checked {
         common::reference(&at.child("source_tag"), &actor.source_tag, Scope::Atespace)?;
     }
     common::worker_selector(at, &actor.worker_selector)?;
+    common::ports(&at.child("public_ports"), &actor.public_ports, 0)?;
     policy::validate(at, &actor.policy)
 }
 

@@ -1,7 +1,7 @@
 //! Rules for a template as a whole.
 
 use super::common::{self, Scope};
-use super::{Gate, Preview, container, policy, volume};
+use super::{Gate, Preview, container, egress, policy, volume};
 use crate::ate::{ActorTemplate, GoldenSnapshotMode, PreV1, Resources, SnapshotConfig, SnapshotFidelity};
 use crate::field::{Checked, Field};
 use crate::location::Location;
@@ -19,10 +19,24 @@ pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> 
         common::expanded(&at, &config.storage_location)?;
         at.parsed(config.storage_location.parse::<Location>())?;
     }
+    if template.golden_egress_policy.is_some() {
+        let at = at.child("golden_egress_policy");
+        preview.require(Gate::GoldenEgressPolicy, &at)?;
+        let mode = config.golden_snapshot_config.unwrap_or_default().mode();
+        at.ensure(mode != GoldenSnapshotMode::Disabled, "needs a golden build; remove it, or enable that")?;
+    }
     template.status = None;
     common::new_metadata(at, &mut template.metadata, Scope::Atespace)?;
     default_snapshot_config(config);
     default_probes(template);
+    for (name, policy) in [
+        ("golden_egress_policy", &mut template.golden_egress_policy),
+        ("default_egress_policy", &mut template.default_egress_policy),
+    ] {
+        policy
+            .as_mut()
+            .map_or(Ok(()), |policy| egress::admit_rules(&at.child(name), &mut policy.rules, 1))?;
+    }
     validate(at, template)
 }
 
@@ -70,7 +84,6 @@ fn validate(at: &Field, template: &ActorTemplate) -> Checked {
 
     let resources = template.resources.and_then(|resources| resources.limits);
     limits(&at.child("resources.limits"), resources.unwrap_or_default())?;
-    at.child("golden_egress_policy").unsupported_if(template.golden_egress_policy.is_some(), "remove it")?;
     template.pre_v1.as_ref().map_or(Ok(()), |hints| pre_v1(&at.child("pre_v1"), hints))
 }
 

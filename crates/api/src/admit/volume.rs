@@ -20,35 +20,42 @@ pub fn validate(at: &Field, volume: &Volume) -> Checked {
 }
 
 fn system_info(at: &Field, volume: &SystemInfoVolumeSource) -> Checked {
-    let mut has_metadata = false;
+    let (mut has_metadata, mut files) = (false, Vec::new());
     at.child("data_sources").each(&volume.data_sources, 0..=8, |at, source| {
         at.exactly_one(&[
             ("actor_metadata", source.actor_metadata.is_some()),
             ("trust_bundle", source.trust_bundle.is_some()),
         ])?;
-        at.child("trust_bundle").unsupported_if(source.trust_bundle.is_some(), "remove it")?;
+        if let Some(bundle) = &source.trust_bundle {
+            let names = at.child("trust_bundle.names");
+            names.each(&bundle.names, 1..=8, |at, name| at.text(name, 253))?;
+            names.distinct("", &bundle.names)?;
+            return file(&at.child("trust_bundle.path"), &bundle.path, &mut files);
+        }
         let at = at.child("actor_metadata");
         at.ensure(!has_metadata, "a volume takes only one; put all the items in the first")?;
         has_metadata = true;
-        actor_metadata(&at, at.required(source.actor_metadata.as_ref())?)
+        actor_metadata(&at, at.required(source.actor_metadata.as_ref())?, &mut files)
     })
 }
 
-fn actor_metadata(at: &Field, source: &ActorMetadataDataSource) -> Checked {
-    let mut files = Vec::new();
+fn actor_metadata<'a>(at: &Field, source: &'a ActorMetadataDataSource, files: &mut Vec<&'a str>) -> Checked {
     at.child("items").each(&source.items, 1..=8, |at, item| {
         at.child("field").ensure(
             item.field() != ActorMetadataField::Unspecified,
             "is required; use ACTOR_METADATA_FIELD_NAME, _ATESPACE or _UID",
         )?;
-        let at = at.child("path");
-        at.text(&item.path, 255)?;
-        at.ensure(
-            common::is_normal_relative(&item.path) && !item.path.contains('\0'),
-            "use a relative path, such as actor-name, with no '.', '..', empty segment or NUL",
-        )?;
-        at.ensure(item.path.split('/').count() <= 16, "is too deep; use at most 16 segments")?;
-        common::claim_path(&at, &item.path, &mut files)
+        file(&at.child("path"), &item.path, files)
     })?;
     at.child("items").distinct("field", source.items.iter().map(|item| item.field))
+}
+
+fn file<'a>(at: &Field, path: &'a str, files: &mut Vec<&'a str>) -> Checked {
+    at.text(path, 255)?;
+    at.ensure(
+        common::is_normal_relative(path) && !path.contains('\0'),
+        "use a relative path, such as actor-name, with no '.', '..', empty segment or NUL",
+    )?;
+    at.ensure(path.split('/').count() <= 16, "is too deep; use at most 16 segments")?;
+    common::claim_path(at, path, files)
 }

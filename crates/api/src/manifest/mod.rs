@@ -18,7 +18,7 @@ pub use duration::{DurationError, parse_duration};
 pub use origin::Origin;
 pub use write::{WriteError, to_json, to_yaml};
 
-use crate::ate::ActorTemplate;
+use crate::ate::{AccessPolicy, ActorTemplate, EgressPolicy};
 use crate::field::{Field, Violation};
 use tree::{Node, Value};
 
@@ -39,23 +39,56 @@ pub struct Document<M> {
     pub origin: Origin,
 }
 
-/// Reads one or more templates. `file` is the name to use in errors.
+/// A message that people write in files.
+pub trait Manifest: prost::Name + Default {
+    const NOUN: &str;
+    /// What the least one holds.
+    const NEEDS: &str;
+    /// Its field in a request, with which the API's complaints begin.
+    const REQUEST_FIELD: &str;
+}
+
+impl Manifest for ActorTemplate {
+    const NOUN: &str = "template";
+    const NEEDS: &str = "metadata, containers and resources";
+    const REQUEST_FIELD: &str = "actor_template";
+}
+
+impl Manifest for EgressPolicy {
+    const NOUN: &str = "egress policy";
+    const NEEDS: &str = "rules, or `rules: []` to allow nothing";
+    const REQUEST_FIELD: &str = "egress_policy";
+}
+
+impl Manifest for AccessPolicy {
+    const NOUN: &str = "access policy";
+    const NEEDS: &str = "bindings, or `bindings: []` for none";
+    const REQUEST_FIELD: &str = "access_policy";
+}
+
+/// Reads one or more messages. `file` is the name to use in errors.
 ///
 /// Only names and types are checked here; the rules are in [`crate::admit`].
-pub fn read_templates(file: &str, input: impl Read) -> Result<Vec<Document<ActorTemplate>>, ManifestError> {
+pub fn read<M: Manifest>(file: &str, input: impl Read) -> Result<Vec<Document<M>>, ManifestError> {
     let error = |line, problem| ManifestError { file: file.to_owned(), line, problem };
     let text = read_text(input).map_err(|problem| error(None, problem))?;
     let documents = tree::parse(&text).map_err(|problem| error(None, problem))?;
     let nodes: Vec<_> = documents.into_iter().flat_map(unwrap_list).collect();
     if nodes.is_empty() {
-        return Err(error(None, "holds no template; it needs metadata, containers and resources".into()));
+        return Err(error(None, format!("holds no {}; it needs {}", M::NOUN, M::NEEDS)));
     }
     let read = |mut node: Node| {
-        pre_v1::respell(&mut node)?;
-        Ok(Document { message: typed::read(&node)?, origin: Origin::new(file, node) })
+        if M::NAME == <ActorTemplate as prost::Name>::NAME {
+            pre_v1::respell(&mut node)?;
+        }
+        Ok(Document { message: typed::read(&node)?, origin: Origin::new(file, M::REQUEST_FIELD, node) })
     };
-    let templates: Result<_, Mistake> = nodes.into_iter().map(read).collect();
-    templates.map_err(|mistake| error(Some(mistake.line), mistake.violation.to_string()))
+    let messages: Result<_, Mistake> = nodes.into_iter().map(read).collect();
+    messages.map_err(|mistake| error(Some(mistake.line), mistake.violation.to_string()))
+}
+
+pub fn read_templates(file: &str, input: impl Read) -> Result<Vec<Document<ActorTemplate>>, ManifestError> {
+    read(file, input)
 }
 
 fn read_text(input: impl Read) -> Result<String, String> {

@@ -1,27 +1,27 @@
-//! Points the API's complaints about a template back at its manifest.
+//! Points the API's complaints about a message back at its manifest.
 
 use super::ManifestError;
 use super::tree::{Node, Value};
 
-const REQUEST_FIELD: &str = "actor_template.";
-
 #[derive(Debug)]
 pub struct Origin {
     file: String,
+    request_field: &'static str,
     root: Node,
 }
 
 impl Origin {
-    pub(super) fn new(file: &str, root: Node) -> Self {
-        Self { file: file.to_owned(), root }
+    pub(super) fn new(file: &str, request_field: &'static str, root: Node) -> Self {
+        Self { file: file.to_owned(), request_field, root }
     }
 
     /// A complaint that leads with a field's path gets that field's line, or its nearest parent's, and
-    /// a manifest's spelling of the path. Any other gets the template's first line.
+    /// a manifest's spelling of the path. Any other gets the document's first line.
     pub fn locate(&self, complaint: &str) -> ManifestError {
         let (mut node, mut line) = (&self.root, self.root.line);
         let mut problem = complaint.to_owned();
-        if let Some((path, rest)) = complaint.strip_prefix(REQUEST_FIELD).map(split_path) {
+        let within = complaint.strip_prefix(self.request_field).and_then(|rest| rest.strip_prefix('.'));
+        if let Some((path, rest)) = within.map(split_path) {
             let path = camel_case(path);
             for step in path.split(['.', '[', ']']).filter(|step| !step.is_empty()) {
                 let Some(found) = child(node, step) else { break };

@@ -233,3 +233,26 @@ fn durations_are_read_as_people_write_them() {
         assert!(refusal(manifest(text)).contains("1h30m"), "{text}");
     }
 }
+
+#[test]
+fn policies_are_read_as_templates_are() {
+    let egress = |text: &str| read::<EgressPolicy>("p.yaml", text.as_bytes()).map(|mut all| all.remove(0));
+    let Document { message, origin } =
+        egress("rules:\n- all: {}\n- https: {hostnames: [a.test], allow_websocket: True, ports: {all: {}}}")
+            .unwrap();
+    assert!(message.rules[0].all.is_some() && message.rules[1].https.as_ref().unwrap().allow_websocket);
+    assert_eq!(egress(&to_yaml(&message).unwrap()).unwrap().message, message);
+    assert_eq!(
+        origin.locate("egress_policy.rules[1].https: bad").to_string(),
+        "p.yaml:3: rules[1].https: bad"
+    );
+    for (text, expected) in [
+        ("", "holds no egress policy"),
+        ("rules: [{http: {hostname: [a]}}]", "did you mean hostnames?"),
+        ("rules: [{http: {allowWebsocket: maybe}}]", "neither true nor false"),
+        ("sandboxConfig: {}", "sandboxConfig: unknown field"),
+    ] {
+        let error = egress(text).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}

@@ -94,6 +94,7 @@ fn single(at: &Field, node: &Node, field: &FieldDescriptor) -> Result<Typed, Mis
         Kind::Message(schema) => return message(at, node, schema).map(Typed::Message),
         Kind::Enum(values) => enum_number(text(at, node)?, &values).map(Typed::EnumNumber),
         Kind::String => Ok(Typed::String(text(at, node)?.to_owned())),
+        Kind::Bool => boolean(text(at, node)?).map(Typed::Bool),
         Kind::Int32 => integer(text(at, node)?).map(Typed::I32),
         Kind::Int64 => amount(text(at, node)?, field.name()).map(Typed::I64),
         _ => Err("cannot be set in a manifest; remove it".into()),
@@ -132,6 +133,12 @@ fn enum_number(text: &str, values: &EnumDescriptor) -> Result<i32, String> {
         let names = values.values().filter(|value| value.number() != 0).map(|value| value.name().to_owned());
         format!("{text:?} is not a {}; {}", values.name(), suggest(text, names))
     })
+}
+
+fn boolean(text: &str) -> Result<bool, String> {
+    text.to_ascii_lowercase()
+        .parse()
+        .map_err(|_| format!("{text:?} is neither true nor false; write one of them"))
 }
 
 /// Sizes and CPU limits may also be quantities, where those can mean only one thing.

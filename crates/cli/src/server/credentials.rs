@@ -1,14 +1,11 @@
-//! The installation's CA and token, made at the first start, and the certificate made at each.
-
-use std::sync::Arc;
+//! The installation's CA and token, made at the first start, and the certificates made at each.
 
 use anyhow::{Context, Result, ensure};
-use hibernal_api::entrance::Token;
+use hibernal_api::egress::GATEWAY_SPIFFE_ID;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, SanType,
 };
-use rustls::pki_types::PrivateKeyDer;
 
 use super::data_dir::{DataDir, Readers};
 
@@ -20,8 +17,11 @@ const NAMES: [&str; 5] =
     ["api.ate-system.svc", "atenet-router.ate-system.svc", "localhost", "127.0.0.1", "::1"];
 
 pub struct Credentials {
-    pub token: Token,
-    pub tls: Arc<rustls::ServerConfig>,
+    pub token: String,
+    /// Each is a key and its certificate, as PEM.
+    pub server: String,
+    /// What the egress gateway shows to credential providers.
+    pub egress_client: String,
 }
 
 impl Credentials {
@@ -33,21 +33,20 @@ impl Credentials {
             format!("cannot use the CA; to make a new one, remove {CA_KEY_FILE} and {CA_FILE}")
         })?;
         let names: Vec<_> = NAMES.into_iter().map(String::from).chain(more_names).collect();
-        let mut server = CertificateParams::new(names).context("cannot use a --tls-name")?;
-        server.distinguished_name.push(DnType::CommonName, "Hibernal");
-        server.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        server.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
-        let certificate = server.signed_by(&key, &authority)?;
-
-        let private = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-        let tls =
-            rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-                .with_safe_default_protocol_versions()?
-                .with_no_client_auth();
+        let issue = |mut params: CertificateParams, usage| {
+            params.distinguished_name.push(DnType::CommonName, "Hibernal");
+            params.extended_key_usages = vec![usage];
+            params.use_authority_key_identifier_extension = true;
+            let key = KeyPair::generate()?;
+            anyhow::Ok(key.serialize_pem() + &params.signed_by(&key, &authority)?.pem())
+        };
+        let server = CertificateParams::new(names).context("cannot use a --tls-name")?;
+        let mut client = CertificateParams::default();
+        client.subject_alt_names = vec![SanType::URI(GATEWAY_SPIFFE_ID.try_into()?)];
         Ok(Self {
-            token: Token::new(token.trim()),
-            tls: Arc::new(tls.with_single_cert(vec![certificate.der().clone()], private)?),
+            token: token.trim().into(),
+            server: issue(server, ExtendedKeyUsagePurpose::ServerAuth)?,
+            egress_client: issue(client, ExtendedKeyUsagePurpose::ClientAuth)?,
         })
     }
 }

@@ -6,13 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use hyper::server::conn::http2;
+use futures::FutureExt;
+use hibernal_api::access::Certified;
+use hibernal_control::Endpoint;
+use hyper::body::Incoming;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
+use hyper_util::server::conn::auto;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
-use tonic::service::Routes;
+use tonic::body::Body;
 
 /// Large enough that an image import is never held up by flow control.
 const WINDOW_BYTES: u32 = 8 << 20;
@@ -22,13 +26,16 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
-pub async fn serve(listener: TcpListener, tls: &rustls::ServerConfig, routes: Routes) -> Infallible {
+pub async fn serve(listener: TcpListener, tls: &rustls::ServerConfig, endpoint: Endpoint) -> Infallible {
     let mut tls = tls.clone();
-    tls.alpn_protocols = vec![b"h2".to_vec()];
-    let (acceptor, routes) = (TlsAcceptor::from(Arc::new(tls)), routes.prepare());
+    // OIDC discovery is often asked for by HTTP/1.1.
+    tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    let acceptor = TlsAcceptor::from(Arc::new(tls));
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, acceptor.clone(), routes.clone()))),
+            Ok((stream, _)) => {
+                drop(tokio::spawn(serve_connection(stream, acceptor.clone(), endpoint.clone())))
+            }
             Err(error) => {
                 tracing::warn!("the API cannot accept a connection: {error}");
                 sleep(PAUSE_AFTER_FAILURE).await;
@@ -37,16 +44,21 @@ pub async fn serve(listener: TcpListener, tls: &rustls::ServerConfig, routes: Ro
     }
 }
 
-async fn serve_connection(stream: TcpStream, acceptor: TlsAcceptor, routes: Routes) -> Result<()> {
+async fn serve_connection(stream: TcpStream, acceptor: TlsAcceptor, endpoint: Endpoint) -> Result<()> {
     stream.set_nodelay(true)?;
     let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??;
-    let connection = http2::Builder::new(TokioExecutor::new())
+    let certified = Certified::by(stream.get_ref().1.peer_certificates());
+    let service = service_fn(move |request: http::Request<Incoming>| {
+        endpoint.clone().answer(request.map(Body::new), certified.clone()).map(Ok::<_, Infallible>)
+    });
+    let mut http = auto::Builder::new(TokioExecutor::new());
+    http.http1().timer(TokioTimer::new());
+    http.http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_INTERVAL)
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(2 * WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
-    Ok(connection.await?)
+        .max_frame_size(FRAME_BYTES);
+    http.serve_connection(TokioIo::new(stream), service).await.map_err(anyhow::Error::from_boxed)
 }

@@ -1,11 +1,14 @@
 //! The server's commands.
 
+mod config;
 mod credentials;
 mod data_dir;
 mod doctor;
 mod grpc;
 mod options;
 mod runsc;
+mod security;
+mod tls;
 mod up;
 
 use anyhow::Result;

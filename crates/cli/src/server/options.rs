@@ -9,6 +9,7 @@ use hibernal_api::admit::Gates;
 use hibernal_api::location::Location;
 use hibernal_api::quantity::parse_bytes;
 
+use super::security::SecurityOptions;
 use crate::client::config::DEFAULT_DATA_DIR;
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ pub struct UpOptions {
     /// One more URL under which a template's storageLocation may lie
     #[arg(long, value_name = "URL", value_parser = location)]
     pub allow_storage: Vec<String>,
-    /// The master key, without which no snapshot opens [default: DIR/snapshot.keys]
+    /// The master key, without which no snapshot or secret opens [default: DIR/snapshot.keys]
     #[arg(long, value_name = "PATH")]
     pub key_file: Option<PathBuf>,
     /// Disk for local copies of snapshots [default: an eighth of the disk, up to 16Gi]
@@ -82,6 +83,8 @@ pub struct UpOptions {
     /// A registry that may use plain HTTP or any certificate, as one on loopback always may
     #[arg(long, value_name = "HOST[:PORT]")]
     pub insecure_registry: Vec<String>,
+    #[command(flatten)]
+    pub security: SecurityOptions,
 }
 
 fn address(text: &str) -> Result<SocketAddr> {

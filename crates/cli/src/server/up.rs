@@ -2,32 +2,34 @@
 
 use std::convert::Infallible;
 use std::io::{ErrorKind, IsTerminal};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hibernal_api::node::Node;
-use hibernal_control::Control;
+use hibernal_control::{Api, Control, Endpoint};
+use hibernal_egress::Egress;
 use hibernal_ingress::{Gateway, Listener};
 use hibernal_node::LocalNode;
 use hibernal_store::Store;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::credentials::{CA_FILE, Credentials, TOKEN_FILE};
+use super::config::{Setup, dialable, egress_config, gateway_scheme, node_config};
+use super::credentials::{CA_FILE, TOKEN_FILE};
 use super::data_dir::{DataDir, Readers};
 use super::options::UpOptions;
 use super::runsc::{self, Search};
 use super::{doctor, grpc};
 use crate::client::config::{ClientConfig, FILE_NAME};
 
-const HEAP_PERIOD: Duration = Duration::from_secs(2);
+const HEAP_PERIOD: Duration = Duration::from_secs(10);
 
-struct Sockets {
-    api: TcpListener,
-    gateway: TcpListener,
-    connect: Option<TcpListener>,
+pub struct Sockets {
+    pub api: TcpListener,
+    pub gateway: TcpListener,
+    pub connect: Option<TcpListener>,
 }
 
 pub fn run(options: UpOptions) -> Result<()> {
@@ -52,9 +54,17 @@ pub fn run(options: UpOptions) -> Result<()> {
             Search::Found(runsc) => runsc,
             Search::NoneFit(_) => runsc::download(&dir.path).await?,
         };
+        let setup = Setup::load(&options, &sockets, &dir)?;
+        let egress = Egress::start(egress_config(&options, &sockets)?)?;
         let store = Store::open(&dir.database()?).await.context("cannot open the database")?;
-        let node = LocalNode::start(node_config(&options, &dir, runsc.clone())).await?;
-        let served = serve(options, sockets, &dir, runsc, store, node.clone()).await;
+        let node = LocalNode::start(node_config(&options, &dir, runsc.clone(), egress.clone())).await?;
+        let served = async {
+            let control = Control::start(setup.control, store, node.clone()).await;
+            let api = Arc::new(Api(control.context("cannot start the control plane")?));
+            egress.obey(api.clone())?;
+            serve(&options, sockets, &dir, runsc, setup.tls, api, node.clone()).await
+        };
+        let served = served.await;
         node.close().await;
         served
     });
@@ -64,46 +74,34 @@ pub fn run(options: UpOptions) -> Result<()> {
 }
 
 async fn serve(
-    options: UpOptions,
+    options: &UpOptions,
     sockets: Sockets,
     dir: &DataDir,
     runsc: PathBuf,
-    store: Store,
+    tls: Arc<rustls::ServerConfig>,
+    control: Arc<Api>,
     node: Arc<LocalNode>,
 ) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (api_address, gateway_address) = (sockets.api.local_addr()?, sockets.gateway.local_addr()?);
-    let mut names = options.tls_name;
-    names.extend([api_address, gateway_address].map(|address| dialable(address).ip().to_string()));
-    let credentials = Credentials::load(dir, names)?;
-
-    let config = hibernal_control::Config {
-        storage: options.storage.map_or_else(|| dir.default_storage(), Ok)?,
-        allowed_storage: options.allow_storage,
-        key_file: options.key_file.unwrap_or_else(|| dir.path.join("snapshot.keys")),
-        gates: options.preview.unwrap_or_default(),
-        worker_labels: options.worker_label.into_iter().collect(),
-    };
-    let control =
-        Control::start(config, store, node.clone()).await.context("cannot start the control plane")?;
-
-    let gateway_tls = (!gateway_address.ip().is_loopback()).then(|| credentials.tls.clone());
-    let scheme = if gateway_tls.is_some() { "https" } else { "http" };
+    let scheme = gateway_scheme(options, gateway_address);
+    let gateway_tls = (scheme == "https").then(|| tls.clone());
     let mut listeners = vec![Listener { socket: sockets.gateway, tls: gateway_tls, connect_only: false }];
     if let Some(socket) = sockets.connect {
         tracing::info!("CONNECT is served on {}", socket.local_addr()?);
-        listeners.push(Listener { socket, tls: Some(credentials.tls.clone()), connect_only: true });
+        listeners.push(Listener { socket, tls: Some(tls.clone()), connect_only: true });
     }
     let config = hibernal_ingress::Config {
         park_budget: options.parked_request_budget,
         park_max: options.parked_request_max,
-        ..hibernal_ingress::Config::new(credentials.token.clone())
+        domain: options.security.domain.clone(),
+        ..Default::default()
     };
-    let gateway = Gateway::start(listeners, config, node.clone(), hibernal_control::waker(control.clone()))?;
+    let gateway = Gateway::start(listeners, config, node.clone(), control.clone(), control.clone())?;
 
     sockets.api.set_nonblocking(true)?;
-    let routes = hibernal_control::routes(control.clone(), credentials.token).await;
-    let api = grpc::serve(tokio::net::TcpListener::from_std(sockets.api)?, &credentials.tls, routes);
+    let endpoint = Endpoint::new(Api::clone(&control)).await;
+    let api = grpc::serve(tokio::net::TcpListener::from_std(sockets.api)?, &tls, endpoint);
 
     let client = ClientConfig {
         api: dialable(api_address).to_string(),
@@ -111,6 +109,7 @@ async fn serve(
         ca_file: dir.path.join(CA_FILE),
         token_file: dir.path.join(TOKEN_FILE),
         runsc,
+        ..Default::default()
     };
     let file = dir.write(FILE_NAME, &(serde_json::to_string_pretty(&client)? + "\n"), Readers::Operator)?;
     tracing::info!(
@@ -121,15 +120,15 @@ async fn serve(
     );
 
     tokio::select! {
-           never = api => match never {},
-    never = keep_heap_small() => match never {},
-           _ = terminate.recv() => {}
-           _ = interrupt.recv() => {}
-       }
+        never = api => match never {},
+        never = keep_heap_small() => match never {},
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
     tracing::info!("stopping: suspending every running actor");
     dir.withdraw();
     gateway.shutdown(options.drain_timeout).await;
-    control.shutdown().await;
+    control.0.shutdown().await;
     let left = node.instances().len();
     ensure!(
         left == 0,
@@ -141,26 +140,7 @@ async fn serve(
 async fn keep_heap_small() -> Infallible {
     loop {
         tokio::time::sleep(HEAP_PERIOD).await;
-        hibernal_kernel::heap::release_unused();
-    }
-}
-
-fn node_config(options: &UpOptions, dir: &DataDir, runsc: PathBuf) -> hibernal_node::Config {
-    let in_home = || Some(std::env::home_dir()?.join(".docker"));
-    hibernal_node::Config {
-        data_dir: dir.path.clone(),
-        runsc,
-        images: hibernal_image::Options {
-            docker_config: std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(in_home),
-            insecure_registries: options.insecure_registry.clone(),
-        },
-        max_actors: options.max_actors.into(),
-        pool_memory: options.pool_memory,
-        overcommit: options.overcommit,
-        memory_reserve: options.memory_reserve,
-        snapshot_cache: options.snapshot_cache,
-        image_cache: options.image_cache,
-        drain_timeout: options.drain_timeout,
+        hibernal_sandbox::blocking(hibernal_kernel::heap::release_unused).await;
     }
 }
 
@@ -171,8 +151,4 @@ fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
         }
         _ => anyhow!("cannot listen on {address}: {error}; choose another {flag}"),
     })
-}
-
-fn dialable(bound: SocketAddr) -> SocketAddr {
-    if bound.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, bound.port()).into() } else { bound }
 }

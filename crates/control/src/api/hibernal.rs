@@ -1,10 +1,9 @@
 //! `hibernal.v1.Hibernal`.
 
 use futures::{StreamExt, TryStreamExt, stream};
-use hibernal_api::admit::admit;
 use hibernal_api::ate::Actor;
 use hibernal_api::hibernal::*;
-use hibernal_store::ActorRecord;
+use hibernal_store::{ActorRecord, SecretRecord};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
@@ -12,10 +11,11 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::given;
 use crate::errors::{OnRecord, Result};
+use crate::paging::within;
 use crate::{Control, lifecycle};
 
 serve! {
-    hibernal_server::Hibernal, |control, request|
+    hibernal_server::Hibernal, |control, request, caller|
 
     checkpoint_actor(CheckpointActorRequest) -> Actor {
         let mode = request.mode();
@@ -58,22 +58,73 @@ serve! {
         Ok(Runtime { name: request.name, current: false, snapshots })
     }
 
+    create_secret(CreateSecretRequest) -> Secret {
+        control.create_secret(given(request.secret), &request.value).await
+    }
+    get_secret(GetSecretRequest) -> Secret {
+        Ok(control.addressed::<SecretRecord>(&given(request.secret)).await?.secret)
+    }
+    list_secrets(ListSecretsRequest) -> ListSecretsResponse {
+        let (records, next_page_token) = control.page::<SecretRecord>(within(&request.atespace), request.options).await?;
+        Ok(ListSecretsResponse { secrets: records.into_iter().map(|record| record.secret).collect(), next_page_token })
+    }
+    update_secret(UpdateSecretRequest) -> Secret {
+        control.update_secret(given(request.secret), &request.value).await
+    }
+    delete_secret(DeleteSecretRequest) -> Secret {
+        control.delete_secret(&given(request.secret), given(request.options)).await
+    }
+
+    sign_in(SignInRequest) -> SignInResponse {
+        control.sign_in(&caller).await
+    }
+    create_token(CreateTokenRequest) -> CreateTokenResponse {
+        control.create_token(&caller, request).await
+    }
+    list_tokens(ListTokensRequest) -> ListTokensResponse {
+        control.list_tokens(&caller, request.options).await
+    }
+    delete_token(DeleteTokenRequest) -> Token {
+        control.delete_token(&caller, &given(request.token)).await
+    }
+    create_actor_link(CreateActorLinkRequest) -> CreateActorLinkResponse {
+        control.create_link(&caller, request).await
+    }
+
+    get_quota(GetQuotaRequest) -> QuotaStatus {
+        control.show_quota(&control.addressed(&given(request.atespace)).await?).await
+    }
+    set_quota(SetQuotaRequest) -> QuotaStatus {
+        control.set_quota(&given(request.atespace), request.quota).await
+    }
+
+    list_signing_keys(ListSigningKeysRequest) -> ListSigningKeysResponse {
+        Ok(ListSigningKeysResponse { keys: control.signers.list(request.pool()) })
+    }
+    add_signing_key(AddSigningKeyRequest) -> SigningKey {
+        control.add_signing_key(request.pool(), &request.algorithm, &request.id).await
+    }
+    activate_signing_key(ActivateSigningKeyRequest) -> SigningKey {
+        control.activate_signing_key(request.pool(), &request.id).await
+    }
+    remove_signing_key(RemoveSigningKeyRequest) -> SigningKey {
+        control.remove_signing_key(request.pool(), &request.id).await
+    }
+
     stream_logs(StreamLogsRequest) -> BoxStream<LogBatch> {
         logs(&control, request).await
+    }
+    pull_image(PullImageRequest) -> BoxStream<PullImageResponse> {
+        Ok(pull(&control, request.reference))
     };
 
     async fn import_image(
         &self,
         request: Request<Streaming<ImportImageRequest>>,
     ) -> Result<Response<ImportImageResponse>> {
-        import(&self.0, request.into_inner()).await.map(Response::new)
-    }
-
-    async fn pull_image(
-        &self,
-        request: Request<PullImageRequest>,
-    ) -> Result<Response<BoxStream<PullImageResponse>>> {
-        Ok(Response::new(pull(&self.0, admit(request, &self.0.config.gates)?.reference)))
+        let (metadata, extensions, pieces) = request.into_parts();
+        self.let_in(Request::from_parts(metadata, extensions, ImportImageRequest::default())).await?;
+        import(&self.0, pieces).await.map(Response::new)
     }
 }
 

@@ -1,20 +1,21 @@
-//! `substrate.ateapi.v1.Control`. An RPC that is not listed answers UNIMPLEMENTED.
+//! `substrate.ateapi.v1.Control`.
 
 use futures::future::try_join_all;
 use hibernal_api::ate::*;
 use hibernal_store::Scope;
 
 use super::given;
-use crate::errors::Result;
+use crate::errors::{Result, check_guards};
+use crate::lifecycle;
 use crate::locks::Taker;
 use crate::paging::within;
 use crate::workers::show_assignment;
 
 serve! {
-    control_server::Control, |control, request|
+    control_server::Control, |control, request, _caller|
 
     create_atespace(CreateAtespaceRequest) -> Atespace {
-        control.create(given(request.atespace)).await
+        control.create_atespace(given(request.atespace)).await
     }
     get_atespace(GetAtespaceRequest) -> Atespace {
         control.addressed(&given(request.atespace)).await
@@ -57,7 +58,8 @@ serve! {
         Ok(control.show_actor(control.update_actor(given(request.actor)).await?))
     }
     delete_actor(DeleteActorRequest) -> Actor {
-        Ok(control.delete_actor(&given(request.actor), given(request.options)).await?.actor)
+        let DeleteOptions { uid, version } = given(request.options);
+        Ok(control.delete_actor(&given(request.actor), |actor| check_guards(actor, &uid, version)).await?.actor)
     }
     resume_actor(ResumeActorRequest) -> ResumeActorResponse {
         let (_lock, record, resumed) = control.lock_awake(&given(request.actor), Taker::Call).await?;
@@ -70,6 +72,48 @@ serve! {
     revert_actor(RevertActorRequest) -> RevertActorResponse {
         let record = control.revert(&given(request.actor)).await?;
         Ok(RevertActorResponse { actor: Some(control.show_actor(record)) })
+    }
+
+    create_actor_egress_policy(CreateActorEgressPolicyRequest) -> EgressPolicy {
+        control.create_egress_policy(given(request.actor), given(request.egress_policy)).await
+    }
+    get_actor_egress_policy(GetActorEgressPolicyRequest) -> EgressPolicy {
+        control.get_attached(&given(request.actor)).await
+    }
+    update_actor_egress_policy(UpdateActorEgressPolicyRequest) -> EgressPolicy {
+        control.update_attached(given(request.actor), given(request.egress_policy), &control.epochs.rules).await
+    }
+    delete_actor_egress_policy(DeleteActorEgressPolicyRequest) -> EgressPolicy {
+        control.delete_attached(&given(request.actor), given(request.options), &control.epochs.rules).await
+    }
+    mint_actor_jwt(MintActorJwtRequest) -> MintActorJwtResponse {
+        let actor = lifecycle::id(&control.addressed(&given(request.actor)).await?)?;
+        let (actor_jwt, expiry) = control.mint_jwt(&actor, &request.audiences, request.expiration_seconds)?;
+        Ok(MintActorJwtResponse { actor_jwt, expire_time: Some(expiry.into()) })
+    }
+
+    create_global_access_policy(CreateGlobalAccessPolicyRequest) -> AccessPolicy {
+        control.create_attached(ObjectRef::default(), given(request.access_policy), &control.access.epoch).await
+    }
+    get_global_access_policy(GetGlobalAccessPolicyRequest) -> AccessPolicy {
+        control.get_attached(&ObjectRef::default()).await
+    }
+    update_global_access_policy(UpdateGlobalAccessPolicyRequest) -> AccessPolicy {
+        control.update_attached(ObjectRef::default(), given(request.access_policy), &control.access.epoch).await
+    }
+    create_atespace_access_policy(CreateAtespaceAccessPolicyRequest) -> AccessPolicy {
+        let atespace = given(request.atespace);
+        control.referenced::<Atespace>(&atespace).await?;
+        control.create_attached(atespace, given(request.access_policy), &control.access.epoch).await
+    }
+    get_atespace_access_policy(GetAtespaceAccessPolicyRequest) -> AccessPolicy {
+        control.get_attached(&given(request.atespace)).await
+    }
+    update_atespace_access_policy(UpdateAtespaceAccessPolicyRequest) -> AccessPolicy {
+        control.update_attached(given(request.atespace), given(request.access_policy), &control.access.epoch).await
+    }
+    delete_atespace_access_policy(DeleteAtespaceAccessPolicyRequest) -> AccessPolicy {
+        control.delete_attached(&given(request.atespace), given(request.options), &control.access.epoch).await
     }
 
     create_tag(CreateTagRequest) -> Tag {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use hibernal_api::ate::{ActorState, DeleteOptions, ObjectRef, SnapshotOwner};
+use hibernal_api::ate::{ActorState, ObjectRef, SnapshotOwner};
 use hibernal_api::node::Stop;
 use hibernal_store::{ActorRecord, Record};
 
 use tonic::Status;
 
 use super::{id, leave_worker};
-use crate::errors::{Result, check_guards, wrong_state};
+use crate::errors::{Result, wrong_state};
 use crate::locks::Taker;
 use crate::{Control, actors, history};
 
@@ -63,9 +63,13 @@ impl Control {
         reverted.await
     }
 
-    pub(crate) async fn delete_actor(&self, name: &ObjectRef, guards: DeleteOptions) -> Result<ActorRecord> {
+    pub(crate) async fn delete_actor(
+        &self,
+        name: &ObjectRef,
+        guard: impl FnOnce(&ActorRecord) -> Result<()>,
+    ) -> Result<ActorRecord> {
         let (lock, actor) = self.lock(name, Taker::Call).await?;
-        check_guards(&actor, &guards.uid, guards.version)?;
+        guard(&actor)?;
         let deleted = self.remove_actor(&actor).await?;
         drop(lock);
         self.collect_briefly().await;
@@ -81,6 +85,7 @@ impl Control {
         let actor = deleting.await?;
         self.node.stop(&id(&actor)?, Stop::Delete).await;
         self.delete(&actor).await?;
+        self.access.actors_epoch.end();
         Ok(actor)
     }
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef, Worker};
 use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
-use hibernal_store::{ActorRecord, TemplateRecord, TemplateState};
+use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::{id, leave_worker};
 use crate::errors::{self, Result, wrong_state};
 use crate::locks::{Lock, Taker};
+use crate::quotas::Demand;
 use crate::{Control, actors, workers};
 
 impl Control {
@@ -54,6 +55,7 @@ impl Control {
         cancel: CancellationToken,
     ) -> Result<ActorRecord> {
         let (worker, for_node) = tokio::try_join!(self.place(actor, template), self.for_node(template))?;
+        let room = self.reserve(&actor.metadata().atespace, Demand::Memory(actor.memory_limit)).await?;
         let resuming = self.revise(actor, |actor| {
             actors::seed(actor, template);
             let status = actor.status_mut();
@@ -62,6 +64,7 @@ impl Control {
             status.assigned_node.clone_from(&worker.node_name);
         });
         let actor = resuming.await?;
+        drop(room);
         let why_cold = (origin == Origin::Template).then(|| why_no_golden(template)).flatten();
         let request = WakeRequest { actor: id(&actor)?, template: for_node, origin, cancel };
         match self.node.wake(request).await {

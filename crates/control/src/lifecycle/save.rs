@@ -10,6 +10,7 @@ use hibernal_store::{ActorRecord, NewSnapshot, Record, TemplateRecord};
 use super::id;
 use crate::errors::{OnRecord, Result, wrong_state};
 use crate::locks::Taker;
+use crate::quotas::Demand;
 use crate::{Control, history, templates};
 
 /// A snapshot that is whole on the node, and not yet on record.
@@ -29,6 +30,7 @@ impl Control {
         if actor.state() != ActorState::Running {
             return Err(wrong_state(&actor, "its newest snapshot already has all of it"));
         }
+        self.reserve(&name.atespace, Demand::Storage).await?;
         let actor = self.save(&actor, false, |_| ()).await?;
         if mode == DurabilityMode::Synchronous { self.upload_newest(actor).await } else { Ok(actor) }
     }
@@ -90,7 +92,7 @@ impl Control {
             }),
             sandbox_runtime: assignment.and_then(|assignment| assignment.sandbox_runtime.clone()),
             create_time: Some(SystemTime::now().into()),
-            new_bytes: captured.new_bytes.cast_signed(),
+            new_bytes: captured.new_objects.iter().map(|(_, bytes)| bytes.cast_signed()).sum(),
             ..Default::default()
         };
         Ok(Capture { snapshot, reference, captured })
@@ -110,10 +112,11 @@ impl Control {
                 .then(|| snapshot.actor_template_uid.clone()),
             runtimes: captured.runtimes.clone(),
             objects: captured.objects.clone(),
+            new_objects: captured.new_objects.clone(),
         };
         let recorded = self.store.update(holder, Some(&added), change).await;
         if recorded.is_err() && matches!(self.store.snapshot(&snapshot.uuid).await, Ok(None)) {
-            for own in captured.objects.iter().filter(|uri| uri.starts_with(&reference.uri)) {
+            for (own, _) in &captured.new_objects {
                 // What stays goes at the next start.
                 let _ = self.node.remove_stored(own, Place::Node).await;
             }

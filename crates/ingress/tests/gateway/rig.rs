@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
-use hibernal_api::entrance::{Dialer, Directory, Entrance, Token, Waker};
+use hibernal_api::access::{Admission, Proof, Warden};
+use hibernal_api::cached::{BRIEFLY, Epoch};
+use hibernal_api::entrance::{Dialer, Directory, Entrance, Waker};
 use hibernal_api::names::ActorKey;
 use hibernal_ingress::{Config, Gateway, Listener};
 use http::{Request, Response, request};
@@ -42,7 +44,7 @@ impl Dialer for Loopback {
 /// A stand-in for the node and the control plane, with one actor whose sandbox is this host's loopback.
 #[derive(Default)]
 pub struct Node {
-    instance: Mutex<Option<Arc<Entrance>>>,
+    instance: Mutex<Option<Entrance>>,
     /// Held by a wake or a suspend; a test holds it to keep a wake in progress.
     pub operation: tokio::sync::Mutex<()>,
     /// What the next wakes fail with.
@@ -55,7 +57,7 @@ impl Node {
         self.wakes.load(SeqCst)
     }
 
-    pub fn instance(&self) -> Option<Arc<Entrance>> {
+    pub fn instance(&self) -> Option<Entrance> {
         self.instance.lock().clone()
     }
 
@@ -71,7 +73,7 @@ impl Node {
 }
 
 impl Directory for Node {
-    fn entrance(&self, actor: &ActorKey) -> Option<Arc<Entrance>> {
+    fn entrance(&self, actor: &ActorKey) -> Option<Entrance> {
         self.instance().filter(|_| actor.to_string() == ACTOR)
     }
 }
@@ -93,6 +95,18 @@ impl Waker for Node {
             entrance
         });
         Ok(())
+    }
+}
+
+#[async_trait::async_trait]
+impl Warden for Node {
+    async fn admit(&self, proof: Proof<'_>, _: Option<(&ActorKey, u16)>) -> Result<Admission, Status> {
+        match proof {
+            Proof::Bearer(token) if token == TOKEN.as_bytes() => {
+                Ok(Admission { validity: Epoch::default().validity(BRIEFLY), link_expiry: None })
+            }
+            _ => Err(Status::unauthenticated("hibernal-token is missing or wrong")),
+        }
     }
 }
 
@@ -128,10 +142,11 @@ impl Rig {
                 Listener { socket: std::net::TcpListener::bind("127.0.0.1:0").unwrap(), tls, connect_only }
             });
         let [plain, secure, connect_only] = listeners.each_ref().map(|it| it.socket.local_addr().unwrap());
-        let mut config = Config::new(Token::new(TOKEN));
+        let mut config = Config::default();
         adjust(&mut config);
         let node = Arc::new(Node::default());
-        let gateway = Gateway::start(listeners.into(), config, node.clone(), node.clone()).unwrap();
+        let gateway =
+            Gateway::start(listeners.into(), config, node.clone(), node.clone(), node.clone()).unwrap();
         Self { gateway, node, app, plain, secure, connect_only, roots }
     }
 

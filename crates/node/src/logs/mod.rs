@@ -21,6 +21,7 @@ use crate::errors::failed;
 const CONTAINERS: (&str, u64) = ("containers", 4 << 20);
 /// Apart, so that a chatty workload cannot push it out.
 const LIFECYCLE: (&str, u64) = ("lifecycle", 64 << 10);
+const EGRESS: (&str, u64) = ("egress", 4 << 20);
 
 pub struct Logs {
     dir: PathBuf,
@@ -38,8 +39,18 @@ impl Logs {
         Recorder::start(self.log(uid, CONTAINERS), self.log(uid, LIFECYCLE), sandbox)
     }
 
+    /// Takes whole lines, once `record` has made the actor's directory.
+    pub fn audit(&self, uid: &str) -> impl Fn(&str) + use<> {
+        let log = self.log(uid, EGRESS);
+        move |lines| _ = log.append("", lines.as_bytes())
+    }
+
     pub fn stream(&self, uid: &str, request: StreamLogsRequest) -> BoxStream<LogBatch> {
-        let kind = if request.source() == LogSource::Lifecycle { LIFECYCLE } else { CONTAINERS };
+        let kind = match request.source() {
+            LogSource::Lifecycle => LIFECYCLE,
+            LogSource::Egress => EGRESS,
+            LogSource::Containers | LogSource::Unspecified => CONTAINERS,
+        };
         let StreamLogsRequest { follow, container, .. } = request;
         let batches = stream::try_unfold(Reader::new(self.log(uid, kind)), move |mut reader| async move {
             io::Result::Ok(reader.next(follow).await?.map(|lines| (lines, reader)))
@@ -53,7 +64,7 @@ impl Logs {
     }
 
     pub fn remove(&self, uid: &str) {
-        for kind in [CONTAINERS, LIFECYCLE] {
+        for kind in [CONTAINERS, LIFECYCLE, EGRESS] {
             self.log(uid, kind).close();
         }
         match fs::remove_dir_all(self.dir.join(uid)) {

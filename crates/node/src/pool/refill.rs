@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::plan::{Wish, share};
 use super::{Label, Pool, Stock, destroy};
 use crate::launch::Launch;
+use crate::trust;
 use crate::workload::Identity;
 
 /// Lets the request that caused a take be answered first.
@@ -116,6 +117,7 @@ impl Pool {
         let (sandbox, stamps) = launch.prepare(&files, &self.machine, background).await?;
         let restore = async {
             Identity::golden(&launch.template).publish(&launch.template.definition, &sandbox)?;
+            self.machine.trust.publish(&trust::bundle_files(&launch.template.definition), &sandbox)?;
             // All of memory now, or it would load after the thaw, while a request waits.
             launch.start(&sandbox, memory, false).await.map_err(|crash| anyhow!(crash.message))?;
             launch.until_ready(&sandbox).await.map_err(|crash| anyhow!(crash.message))?;

@@ -82,7 +82,7 @@ fn only_a_remote_snapshot_is_fetched() {
     node.upload(&taken).and_then(|()| node.upload(&taken)).unwrap();
     assert_eq!(files_under(&node.at("outbox")), BTreeSet::new());
     for (presence, fetched) in
-        [(Presence::Plain, 0), (Presence::Packed, 0), (Presence::Remote, taken.written.new_bytes)]
+        [(Presence::Plain, 0), (Presence::Packed, 0), (Presence::Remote, taken.written.new_bytes())]
     {
         node.vault.evict(&node.open(&taken), None, presence).unwrap();
         assert_eq!(node.vault.presence(&taken.reference.uri), presence);
@@ -171,7 +171,7 @@ fn what_was_never_finished_or_recorded_leaves_nothing() {
 
     let [recorded, abandoned] = [1, 2].map(|seed| unsent(&node, seed));
     node.vault.keep_unsent(&recorded.written.objects).unwrap();
-    assert_eq!(bytes_under(&node.at("outbox")), recorded.written.new_bytes);
+    assert_eq!(bytes_under(&node.at("outbox")), recorded.written.new_bytes());
     assert!(matches!(node.restore(&abandoned.reference), Err(Error::Missing { .. })));
     node.restore(&recorded.reference).unwrap();
 }

@@ -163,8 +163,8 @@ fn only_new_pages_are_stored_wherever_the_old_ones_move() {
         Some(&memory),
         Parents { golden: Some(&golden.reference), ..Parents::default() },
     );
-    assert_eq!(taken.written.new_bytes as usize / PAGE, 10);
-    assert_eq!(bytes_under(&path_of(&taken.reference.uri)), taken.written.new_bytes);
+    assert_eq!(taken.written.new_bytes() as usize / PAGE, 10);
+    assert_eq!(bytes_under(&path_of(&taken.reference.uri)), taken.written.new_bytes());
     assert!(node.cold().restore(&taken.reference).unwrap().pages() == memory);
 }
 
@@ -213,7 +213,7 @@ fn a_file_is_read_again_only_if_it_changed_even_with_its_mtime_put_back() {
         let (read, third) =
             reads_during(root, || node.store(root, None, Parents { stamps, ..second.as_previous() }));
         assert_eq!(Vec::from_iter(read), ["edited", "replaced"]);
-        assert_eq!(third.written.new_bytes as usize / PAGE, 2);
+        assert_eq!(third.written.new_bytes() as usize / PAGE, 2);
         assert_same(root, node.cold().restore(&third.reference).unwrap().tree.path());
     }
 }

@@ -43,7 +43,7 @@ fn holes_are_neither_stored_nor_filled() {
     file.set_len(SIZE).unwrap();
     file.write_all_at(b"middle", SIZE / 2).unwrap();
     let written = Node::new(ROOMY).write(original.path(), None, Parents::default()).written;
-    assert!(written.new_bytes < PAGE as u64);
+    assert!(written.new_bytes() < PAGE as u64);
     assert_eq!(written.manifest.tree(TREE).unwrap().bytes, PAGE as u64);
 
     let copy = copy_of(original.path());

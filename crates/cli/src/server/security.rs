@@ -1,0 +1,88 @@
+//! The server's flags for egress, identity and access.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use hibernal_api::ate::Quota;
+use hibernal_api::egress::is_host_name;
+use hibernal_api::quantity::parse_bytes;
+use hibernal_egress::IpNet;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Security")]
+pub struct SecurityOptions {
+    /// A private or loopback range that allowed names may resolve into
+    #[arg(long, value_name = "CIDR", value_parser = range, value_delimiter = ',')]
+    pub egress_allow_private: Vec<IpNet>,
+    /// More CAs to trust for the origins of https rules
+    #[arg(long, value_name = "PEM")]
+    pub egress_ca_file: Vec<PathBuf>,
+    /// A YAML file of credential providers, and of what each atespace is granted
+    #[arg(long, value_name = "PATH")]
+    pub credential_config: Option<PathBuf>,
+    /// The `iss` of actors' JWTs, which must lead to the API's address
+    #[arg(long, value_name = "URL", default_value = "https://idp.ate-system.svc", value_parser = origin)]
+    pub issuer: http::Uri,
+    /// A YAML file of the OIDC issuers whose tokens are accepted
+    #[arg(long, value_name = "PATH")]
+    pub authentication_config: Option<PathBuf>,
+    /// More CAs whose client certificates are accepted
+    #[arg(long, value_name = "PEM")]
+    pub client_ca_file: Vec<PathBuf>,
+    /// Users who are always global owners
+    #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = bare_id)]
+    pub authz_bootstrap_owners: Vec<String>,
+    /// Client certificates that may reach every actor through the gateway
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    pub ingress_allowed_spiffe_ids: Vec<String>,
+    /// Give each user an atespace of their own when they sign in
+    #[arg(long)]
+    pub user_atespaces: bool,
+    /// For atespaces that have no quota of their own [default: none]
+    #[arg(long, value_name = "actors=N,memory=Q,stored=Q", value_parser = quota)]
+    pub default_quota: Option<Quota>,
+    /// Actors get host names under this domain
+    #[arg(long, value_parser = domain)]
+    pub domain: Option<String>,
+    /// Your own certificate and chain, for the API's and the actors' host names
+    #[arg(long, value_name = "PEM", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "PEM", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
+
+fn range(text: &str) -> Result<IpNet> {
+    let range = text.parse().ok().or_else(|| Some(text.parse::<std::net::IpAddr>().ok()?.into()));
+    range.context("write it as an address or a range, such as 10.0.0.0/8")
+}
+
+fn origin(text: &str) -> Result<http::Uri> {
+    let url = text.parse::<http::Uri>().ok();
+    url.filter(|url| url.scheme_str() == Some("https") && url.path() == "/" && url.query().is_none())
+        .context("write it as https://HOST[:PORT], with no path")
+}
+
+fn bare_id(text: &str) -> Result<String> {
+    ensure!(!text.trim().is_empty() && !text.starts_with("user:"), "give the id alone, with no \"user:\"");
+    Ok(text.trim().into())
+}
+
+fn domain(text: &str) -> Result<String> {
+    let domain = text.trim_start_matches("*.").trim_matches('.').to_ascii_lowercase();
+    ensure!(is_host_name(&domain), "give a DNS name, such as actors.example.com");
+    Ok(domain)
+}
+
+fn quota(text: &str) -> Result<Quota> {
+    let mut quota = Quota::default();
+    for limit in text.split(',') {
+        match limit.trim().split_once('=') {
+            Some(("actors", count)) => quota.actors = count.parse::<u32>()?.into(),
+            Some(("memory", bytes)) => quota.memory_bytes = parse_bytes(bytes)?,
+            Some(("stored", bytes)) => quota.stored_bytes = parse_bytes(bytes)?,
+            _ => bail!("write it as actors=100,memory=8Gi,stored=20Gi, or with some of those"),
+        }
+    }
+    Ok(quota)
+}

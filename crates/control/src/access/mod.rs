@@ -1,0 +1,115 @@
+//! Who is calling, and what they may do.
+
+mod links;
+mod needs;
+mod oidc;
+mod roles;
+mod sign_in;
+mod tokens;
+mod warden;
+
+use std::sync::Arc;
+
+use hibernal_api::access::Proof;
+use hibernal_api::cached::{BRIEFLY, Cached, Epoch, Valid};
+use hibernal_api::names::ActorKey;
+use tonic::Status;
+
+pub use self::needs::Guarded;
+pub use self::oidc::JwtProviders;
+use crate::Control;
+use crate::errors::Result;
+
+const MOST_REMEMBERED: usize = 8192;
+
+pub struct AccessConfig {
+    /// The installation's own, which is a global owner.
+    pub token: String,
+    pub jwt_providers: JwtProviders,
+    pub bootstrap_owners: Vec<String>,
+    /// The client certificates that reach every actor through the ingress.
+    pub ingress_spiffe_ids: Vec<String>,
+    pub user_atespaces: bool,
+    /// `http` or `https`, and the address that it listens on.
+    pub gateway: (&'static str, std::net::SocketAddr),
+    pub domain: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Caller {
+    Installation,
+    /// One of our tokens.
+    Token(Arc<str>),
+    Oidc(Arc<str>),
+    Certificate(Arc<str>),
+}
+
+impl Caller {
+    /// Empty for the installation.
+    pub fn user(&self) -> &str {
+        match self {
+            Self::Installation => "",
+            Self::Token(user) | Self::Oidc(user) | Self::Certificate(user) => user,
+        }
+    }
+
+    /// Only a certificate proves one: any issuer could call a user by the same name.
+    fn spiffe_id(&self) -> Option<&str> {
+        if let Self::Certificate(id) = self { Some(id) } else { None }
+    }
+}
+
+pub struct Access {
+    /// Ends with a change to a role, a token, an atespace or the master key.
+    pub epoch: Epoch,
+    /// Ends when an actor is made, updated or deleted.
+    pub actors_epoch: Epoch,
+    /// By their hashes.
+    bearers: Cached<[u8; 32], Caller>,
+    roles: Cached<String, Arc<roles::Members>>,
+    doors: Cached<ActorKey, Option<Arc<warden::Door>>>,
+}
+
+impl Access {
+    pub fn new() -> Self {
+        Self {
+            epoch: Epoch::default(),
+            actors_epoch: Epoch::default(),
+            bearers: Cached::new(MOST_REMEMBERED),
+            roles: Cached::new(MOST_REMEMBERED),
+            doors: Cached::new(MOST_REMEMBERED),
+        }
+    }
+}
+
+impl Control {
+    pub(crate) async fn authenticate(&self, proof: Proof<'_>) -> Result<Valid<Caller>> {
+        let validity = self.access.epoch.validity(BRIEFLY);
+        let bearer = match proof {
+            Proof::Certificate(certified) => return Ok((Caller::Certificate(certified.0.clone()), validity)),
+            Proof::Bearer(bearer) => bearer,
+            Proof::Nothing | Proof::Link(_) => return Err(unknown("is missing")),
+        };
+        // Hashes compare in constant time.
+        let hash = blake3::hash(bearer);
+        let verify = async || {
+            let bearer = str::from_utf8(bearer).map_err(|_| unknown("is wrong"))?;
+            let (caller, expiry) = if hash == blake3::hash(self.config.access.token.as_bytes()) {
+                (Caller::Installation, None)
+            } else if bearer.starts_with(tokens::PREFIX) {
+                self.verify_token(bearer).await?
+            } else {
+                self.config.access.jwt_providers.verify(bearer).await?
+            };
+            Ok((caller, expiry.into_iter().fold(validity, |validity, expiry| validity.not_past(expiry))))
+        };
+        self.access.bearers.get_or(hash.as_bytes(), verify).await
+    }
+}
+
+fn unknown(how: &str) -> Status {
+    Status::unauthenticated(format!(
+        "the credential {how}; send a token as \"authorization: Bearer TOKEN\" to the API or as hibernal-token \
+         to the gateway, or run `hibernal login`"
+    ))
+}

@@ -1,0 +1,94 @@
+//! What answers on the API's address. Only health and OIDC discovery need no credential.
+
+use hibernal_api::access::{Certified, Proof};
+use hibernal_api::ate::control_server::ControlServer;
+use hibernal_api::hibernal::hibernal_server::HibernalServer;
+use hibernal_api::{DESCRIPTOR_SET, deferring_unknown_fields, pre_v1};
+use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
+use tonic::body::Body;
+use tonic::codegen::Service;
+use tonic::service::Routes;
+use tonic::{Code, Status};
+
+use super::Api;
+
+/// Above the largest template that validation allows.
+const MAX_REQUEST_BYTES: usize = 32 << 20;
+const HEALTH: &str = "/grpc.health.v1.Health/";
+
+#[derive(Clone)]
+pub struct Endpoint {
+    api: Api,
+    routes: Routes,
+}
+
+impl Endpoint {
+    pub async fn new(api: Api) -> Self {
+        let (health, health_service) = tonic_health::server::health_reporter();
+        health.set_serving::<ControlServer<Api>>().await;
+        health.set_serving::<HibernalServer<Api>>().await;
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .with_service_name(hibernal_api::ate::control_server::SERVICE_NAME)
+                .with_service_name(hibernal_api::hibernal::hibernal_server::SERVICE_NAME)
+                .with_service_name(pre_v1::control_server::SERVICE_NAME)
+                .with_service_name(HEALTH.trim_matches('/'))
+        };
+        const CHECKED: &str = "the build checked the descriptors";
+        let routes = Routes::new(health_service)
+            .add_service(ControlServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(HibernalServer::new(api.clone()))
+            .add_service(pre_v1::control_server::ControlServer::new(api.clone()))
+            .add_service(reflection().build_v1().expect(CHECKED))
+            .add_service(reflection().build_v1alpha().expect(CHECKED));
+        Self { api, routes: routes.prepare() }
+    }
+
+    pub async fn answer(
+        mut self,
+        mut request: Request<Body>,
+        certified: Option<Certified>,
+    ) -> Response<Body> {
+        if let Some(document) = self.api.0.discovery_document(request.uri().path()) {
+            return json(&document);
+        }
+        if request.uri().path().starts_with(HEALTH) {
+            let Ok(response) = self.routes.call(request).await;
+            return response;
+        }
+        match self.api.0.authenticate(Proof::of(bearer(request.headers()), certified.as_ref())).await {
+            Ok((caller, _)) => request.extensions_mut().insert(caller),
+            Err(refusal) => return refuse(refusal, request.headers()),
+        };
+        let Ok(response) = deferring_unknown_fields(self.routes.call(request)).await;
+        response
+    }
+}
+
+/// Another scheme reads as a wrong token.
+fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    let parts = headers.get(AUTHORIZATION)?.to_str().unwrap_or_default().split_once(' ');
+    let bearer = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    Some(bearer.map_or("", |(_, token)| token.trim()).as_bytes())
+}
+
+fn refuse(status: Status, asked: &HeaderMap) -> Response<Body> {
+    let is_grpc = asked.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+    let is_unknown = status.code() == Code::Unauthenticated;
+    let mut response = status.into_http();
+    if !is_grpc {
+        *response.status_mut() =
+            if is_unknown { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
+    }
+    response
+}
+
+fn json(document: &serde_json::Value) -> Response<Body> {
+    let mut response = Response::new(Body::new(document.to_string()));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("max-age=60"));
+    response
+}

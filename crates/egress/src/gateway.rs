@@ -1,0 +1,61 @@
+//! What every actor's exit shares.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use hibernal_api::egress::Authority;
+use hibernal_proxy::{Pools, Thread, Threads};
+use ipnet::IpNet;
+use rustls::pki_types::CertificateDer;
+use tokio::sync::SetOnce;
+
+use crate::addresses::Addresses;
+use crate::origins::Origins;
+use crate::tls::Tls;
+
+pub struct Config {
+    /// The ranges that are open although they are not public.
+    pub allow_private: Vec<IpNet>,
+    /// Closed on every address of this machine.
+    pub control_ports: Vec<u16>,
+    /// Trusted for origins, beside the host's roots.
+    pub more_roots: Vec<CertificateDer<'static>>,
+}
+
+pub struct Egress {
+    pub(crate) threads: Arc<Threads<Worker>>,
+    pub(crate) addresses: Addresses,
+    pub(crate) tls: Tls,
+    authority: SetOnce<Arc<dyn Authority>>,
+}
+
+pub(crate) struct Worker {
+    pub thread: Thread,
+    pub pools: Rc<Pools<Origins>>,
+}
+
+impl Egress {
+    pub fn start(config: Config) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            tls: Tls::new(config.more_roots)?,
+            addresses: Addresses::new(config.allow_private, config.control_ports),
+            authority: SetOnce::new(),
+            threads: Threads::start("egress", |thread| Worker { thread, pools: Rc::default() })?,
+        }))
+    }
+
+    /// Until this, the connections of adopted actors wait.
+    pub fn obey(&self, authority: Arc<dyn Authority>) -> io::Result<()> {
+        self.authority.set(authority).map_err(|_| io::ErrorKind::AlreadyExists.into())
+    }
+
+    /// The roots that it trusts for origins, each as PEM.
+    pub fn roots(&self) -> &[String] {
+        &self.tls.roots
+    }
+
+    pub(crate) async fn authority(&self) -> &dyn Authority {
+        &**self.authority.wait().await
+    }
+}

@@ -1,0 +1,152 @@
+//! The path of one request: be let in, find the actor, get a pass, forward.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+use hibernal_api::access::Certified;
+use hibernal_api::hosts::{ENTER_PATH, Target};
+use hibernal_api::names::ActorKey;
+use hibernal_proxy::{Busy, Lease, Outgoing, Pool, Refusal, Reply, Upload};
+use http::header::ALLOW;
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::Instant;
+
+use crate::actor::Actor;
+use crate::admission::Admitted;
+use crate::gateway::Worker;
+use crate::{browser, target};
+
+pub type Answer = Result<Response<Reply<Actor>>, Refusal>;
+
+/// Where a connection came from, which decides how its requests are routed.
+pub enum Origin {
+    Listener {
+        connect_only: bool,
+        is_secure: bool,
+    },
+    /// The CONNECT chose the target, and its credential stands for every request inside.
+    Tunnel {
+        actor: ActorKey,
+        port: u16,
+        token: Option<HeaderValue>,
+    },
+}
+
+/// What the requests of one connection share. Most connections ask for one actor again and again.
+pub struct Session {
+    pub worker: Rc<Worker>,
+    pub origin: Origin,
+    pub certified: Option<Certified>,
+    pub admitted: RefCell<Option<Admitted>>,
+    last_pool: RefCell<Weak<Pool<Actor>>>,
+}
+
+impl Session {
+    pub fn new(worker: Rc<Worker>, origin: Origin, certified: Option<Certified>) -> Rc<Self> {
+        Rc::new(Self {
+            worker,
+            origin,
+            certified,
+            admitted: RefCell::default(),
+            last_pool: RefCell::default(),
+        })
+    }
+
+    pub async fn serve(
+        self: Rc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        deadline: Option<Instant>,
+    ) {
+        self.worker.thread.serve(stream, deadline, |busy, request| self.clone().answer(busy, request)).await;
+    }
+
+    async fn answer(self: Rc<Self>, busy: Busy, request: Request<Incoming>) -> Response<Reply<Actor>> {
+        let (mut head, body) = request.into_parts();
+        let body = Upload::new(body, head.version);
+        // All but the last are boxed, to keep small the future that every request copies.
+        let answer = match self.origin {
+            _ if head.method == Method::CONNECT => Box::pin(self.open_tunnel(busy, &mut head)).await,
+            Origin::Listener { connect_only: true, .. } => Box::pin(self.only_connect(&head)).await,
+            Origin::Listener { is_secure, .. } if head.uri.path() == ENTER_PATH => {
+                Box::pin(browser::enter(&self.worker, &head, is_secure)).await
+            }
+            _ => self.forward(busy, &mut head, body).await,
+        };
+        answer.unwrap_or_else(Refusal::reply)
+    }
+
+    async fn forward(&self, busy: Busy, head: &mut Parts, body: Upload) -> Answer {
+        let target = match &self.origin {
+            Origin::Listener { .. } => target::of(head, self.worker.domain.as_deref()),
+            Origin::Tunnel { actor, port, .. } => Ok(target::new(actor, *port)),
+        };
+        let target = match target {
+            Ok(target) if self.is_admitted(head, &target) => target,
+            target => Box::pin(self.admit(head, target)).await?,
+        };
+        busy.welcome();
+        let last_pool =
+            self.last_pool.borrow().upgrade().filter(|pool| target::is(&target, &pool.upstream.key));
+        let lease = match last_pool.and_then(Pool::admit) {
+            Some(lease) => lease,
+            None => Box::pin(self.enter(&target)).await?,
+        };
+        let port = target.port;
+        let request = Outgoing::new(head, target::is_gateways)?;
+        browser::hide_cookie(&mut request.head.headers);
+        request.send(body, lease, port, &self.worker.thread, busy).await
+    }
+
+    /// Looks the actor up, and parks if it has no open entrance.
+    async fn enter(&self, target: &Target<'_>) -> Result<Lease<Actor>, Refusal> {
+        let key = target::actor(target)?;
+        let (pass, entrance) = match self.worker.lot.enter(&key) {
+            Some(entered) => entered,
+            None => self.worker.lot.park(&key).await?,
+        };
+        let lease = self.worker.pools.lease(pass, || Actor { key, entrance });
+        self.last_pool.replace(Rc::downgrade(lease.pool()));
+        Ok(lease)
+    }
+
+    async fn only_connect(&self, head: &Parts) -> Answer {
+        let refusal = Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this port serves only CONNECT");
+        self.authenticate(head).await?;
+        let mut response = refusal.reply();
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static("CONNECT"));
+        Ok(response)
+    }
+
+    /// A tunnel holds no pass and wakes nothing: the requests inside it do.
+    async fn open_tunnel(&self, busy: Busy, head: &mut Parts) -> Answer {
+        self.authenticate(head).await?;
+        let (Origin::Listener { .. }, Some(upgrade)) = (&self.origin, head.extensions.remove::<OnUpgrade>())
+        else {
+            let reason = "CONNECT needs HTTP/1.1 or HTTP/2, outside any tunnel";
+            return Err(Refusal::new(StatusCode::BAD_REQUEST, reason));
+        };
+        let target =
+            Target { port: target::tunnel_port(head)?, ..target::of(head, self.worker.domain.as_deref())? };
+        let target = self.admit(head, Ok(target)).await?;
+        busy.welcome();
+        let token = head.headers.get(&target::TOKEN).cloned();
+        let origin = Origin::Tunnel { actor: target::actor(&target)?, port: target.port, token };
+        let inner = Self::new(self.worker.clone(), origin, self.certified.clone());
+        inner.serve_tunnel(upgrade, busy);
+        Ok(Response::new(Reply::empty()))
+    }
+
+    fn serve_tunnel(self: Rc<Self>, upgrade: OnUpgrade, busy: Busy) {
+        self.worker.thread.load.clone().spawn_local(async move {
+            let _busy = busy;
+            if let Ok(tunnel) = upgrade.await {
+                self.serve(TokioIo::new(tunnel), None).await;
+            }
+        });
+    }
+}
