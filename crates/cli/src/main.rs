@@ -12,9 +12,6 @@ use std::process::ExitCode;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use client::output::{self, ClosedStdout};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[derive(Parser)]
 #[command(version, about, disable_version_flag = true)]
 struct Cli {
@@ -141,6 +138,11 @@ mod tests {
             "logs a -a demo",
             "proxy actor a 8080 9000:90 -a demo",
             "top workers -n ns -a demo -l a=b,c=d",
+            "create egress-policy a -a demo -f -",
+            "delete egress-policies a -a demo --uid u --version 3",
+            "update access-policy --global -f p.yaml",
+            "admin add-jwt-key --alg RS256 --name pool --secret-namespace ate-system",
+            "admin remove-jwt-key --key-id -dashed",
             "run app:v1 --port 8080 -e A=b=c --memory 2Gi --cpu 500m -- python -m app",
         ] {
             parse(line).map(drop).unwrap_or_else(|error| panic!("{line}: {error}"));
@@ -158,6 +160,9 @@ mod tests {
             "delete actor Bad -a demo",
             "proxy actor a 80:0 -a demo",
             "run app --memory 512",
+            "get access-policy",
+            "get access-policy -a demo --global",
+            "update quota -a demo",
         ] {
             assert!(parse(line).is_err(), "{line}");
         }

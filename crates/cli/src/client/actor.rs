@@ -1,5 +1,7 @@
 //! Verbs on actors that take more than one plain call.
 
+use std::num::NonZeroU16;
+
 use anyhow::Result;
 use clap::{ArgGroup, Args, ValueEnum};
 use hibernal_api::ate::{Actor, ActorState, DurabilityMode, Selector, Snapshot};
@@ -20,6 +22,9 @@ pub struct CreateArgs {
     /// Start from this tag's snapshot, as NAME or ATESPACE/NAME [default: the template's golden one]
     #[arg(long)]
     tag: Option<String>,
+    /// A port that anyone may reach through the gateway, with no credential; repeat it for more
+    #[arg(long, value_name = "PORT")]
+    public_port: Vec<NonZeroU16>,
     #[command(flatten)]
     policy: PolicyArgs,
 }
@@ -35,6 +40,12 @@ pub struct UpdateArgs {
     /// Labels that its worker must have; empty to clear them
     #[arg(long, group = "change", value_name = "KEY=VALUE,...", value_parser = grammar::labels)]
     worker_selector: Option<Labels>,
+    /// The ports that anyone may reach, in place of those before; repeat it for more
+    #[arg(long, group = "change", value_name = "PORT")]
+    public_port: Vec<NonZeroU16>,
+    /// Make every port need a credential again
+    #[arg(long, group = "change", conflicts_with = "public_port")]
+    no_public_ports: bool,
     /// Only say what the move to --template would lose
     #[arg(long, requires = "template")]
     dry_run: bool,
@@ -75,6 +86,7 @@ pub async fn create(api: &Connection, args: CreateArgs) -> Result<Actor> {
         actor_template: Some(args.actor.resolve(&args.template)),
         source_tag: args.tag.map(|tag| args.actor.resolve(&tag)),
         policy: args.policy.over(None),
+        public_ports: port_numbers(&args.public_port),
         ..Default::default()
     };
     api.create_actor_with(&args.actor.to_ref(), settings).await
@@ -104,7 +116,8 @@ pub fn show(actor: Actor, output: Output) -> Result<()> {
         let end = Timestamp { nanos: 0, ..hold.expire_time.unwrap_or_default() };
         format!("held awake by {} until {end}", hold.name)
     });
-    let notes: Vec<_> = crash.into_iter().chain(upload_delay(&actor)).chain(holds).collect();
+    let public = actor.public_ports.iter().map(|port| format!("port {port} is public"));
+    let notes: Vec<_> = crash.into_iter().chain(upload_delay(&actor)).chain(holds).chain(public).collect();
     output.one(actor)?;
     if output == Output::Table {
         notes.iter().for_each(note);
@@ -146,6 +159,9 @@ pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Resul
         if let Some(labels) = &args.worker_selector {
             actor.worker_selector = (!labels.is_empty()).then(|| Selector { match_labels: labels.clone() });
         }
+        if args.no_public_ports || !args.public_port.is_empty() {
+            actor.public_ports = port_numbers(&args.public_port);
+        }
         args.policy.apply(actor);
     };
     let updated = api.update_actor(&name, change).await?;
@@ -153,6 +169,10 @@ pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Resul
         change::note_way_back(&updated, &template);
     }
     output.one(updated)
+}
+
+fn port_numbers(ports: &[NonZeroU16]) -> Vec<i32> {
+    ports.iter().map(|port| port.get().into()).collect()
 }
 
 pub fn state(actor: &Actor) -> ActorState {

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Connection;
@@ -11,24 +11,37 @@ use super::Connection;
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/hibernal";
 pub const FILE_NAME: &str = "client.json";
 
-/// What `hibernal up` writes to `client.json` once it is ready.
+/// What `hibernal up` writes to `client.json` once it is ready, and `hibernal login` for a user.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClientConfig {
     /// `host:port`, with TLS.
     pub api: String,
     /// A URL.
     pub gateway: String,
+    /// Empty for the system's roots.
     pub ca_file: PathBuf,
+    /// Empty for no token.
     pub token_file: PathBuf,
     #[serde(default)]
     pub runsc: PathBuf,
+    /// A client certificate's key and chain.
+    #[serde(default, skip_serializing_if = "is_empty")]
+    pub cert_file: PathBuf,
+    /// The name that the API's certificate must have. Empty for the installation's own, or the host's.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub server_name: String,
+    /// The name of the token, if `login` made it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub login_token: String,
 }
 
 impl ClientConfig {
-    /// `$HIBERNAL_CONFIG`, or else the file in the default data directory.
+    /// `$HIBERNAL_CONFIG`, or the file that `login` saved, or else the one in the default data directory.
     pub fn path() -> PathBuf {
-        let given = std::env::var_os("HIBERNAL_CONFIG").filter(|path| !path.is_empty());
-        given.map_or_else(|| Path::new(DEFAULT_DATA_DIR).join(FILE_NAME), PathBuf::from)
+        let saved = || user_dir().map(|dir| dir.join(FILE_NAME)).filter(|file| file.exists());
+        variable("HIBERNAL_CONFIG")
+            .or_else(saved)
+            .unwrap_or_else(|| Path::new(DEFAULT_DATA_DIR).join(FILE_NAME))
     }
 
     pub fn load(path: &Path) -> Result<Self> {
@@ -36,29 +49,39 @@ impl ClientConfig {
         let json = std::fs::read(path).map_err(|error| {
             let fix = match error.kind() {
                 ErrorKind::PermissionDenied => "run this as the user who started `hibernal up`, or with sudo",
-                _ => "start a server with `sudo hibernal up`, or set HIBERNAL_CONFIG to its client.json",
+                _ => {
+                    "run `sudo hibernal up` or `hibernal login URL`, or set HIBERNAL_CONFIG to a client.json"
+                }
             };
             anyhow!("cannot read {shown}: {error}; {fix}")
         })?;
         serde_json::from_slice(&json)
             .with_context(|| format!("{shown} is not a client.json from `hibernal up`"))
     }
+}
 
-    pub fn gateway_url(&self) -> Result<http::Uri> {
-        let url = self.gateway.parse::<http::Uri>().ok();
-        url.filter(|url| matches!(url.scheme_str(), Some("http" | "https"))).with_context(|| {
-            format!(
-                "no gateway URL is known; set `gateway` to an http: or https: URL in {}",
-                Self::path().display()
-            )
-        })
-    }
+/// Where `login` keeps its files.
+pub fn user_dir() -> Option<PathBuf> {
+    let base = variable("XDG_CONFIG_HOME").filter(|dir| dir.is_absolute());
+    Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("hibernal"))
+}
+
+pub fn given(path: &Path) -> Option<&Path> {
+    (!is_empty(path)).then_some(path)
+}
+
+fn is_empty(path: &Path) -> bool {
+    path.as_os_str().is_empty()
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 // Flags that override the file.
 #[derive(Debug, Default, PartialEq, Eq, clap::Args)]
 pub struct Options {
-    /// The API's address [default: from $HIBERNAL_CONFIG, or /var/lib/hibernal/client.json]
+    /// The API's address [default: from $HIBERNAL_CONFIG, `hibernal login` or /var/lib/hibernal/client.json]
     #[arg(long, value_name = "HOST:PORT", help_heading = "Connection")]
     endpoint: Option<String>,
     /// A file that holds the bearer token; - for standard input
@@ -67,6 +90,9 @@ pub struct Options {
     /// The PEM certificate of the server's CA
     #[arg(long, value_name = "PATH", help_heading = "Connection")]
     ca_file: Option<PathBuf>,
+    /// A PEM file with a client certificate's key and chain, to use in place of a token
+    #[arg(long, value_name = "PATH", help_heading = "Connection")]
+    cert_file: Option<PathBuf>,
     /// Agree to use preview fields
     #[arg(long, help_heading = "Connection")]
     pub preview: bool,
@@ -83,27 +109,59 @@ impl Options {
         Ok(Connection::open(&self.config()?).await?.with_preview(self.preview))
     }
 
+    pub fn token_is_on_stdin(&self) -> bool {
+        self.token_file.as_deref().is_some_and(|file| file == "-")
+    }
+
+    /// Takes nothing from saved settings.
+    pub fn for_login(&self, api: String) -> Result<ClientConfig> {
+        ensure!(self.endpoint.is_none(), "login takes the address as its argument; leave out --endpoint");
+        self.refuse_unsupported()?;
+        Ok(self.over(ClientConfig { api, ..Default::default() }))
+    }
+
     fn config(&self) -> Result<ClientConfig> {
+        self.refuse_unsupported()?;
+        let saved = ClientConfig::load(&ClientConfig::path());
+        let saved = if self.endpoint.is_none() {
+            saved?
+        } else if self.has_credential() {
+            ClientConfig { ca_file: saved.unwrap_or_default().ca_file, ..Default::default() }
+        } else {
+            // This may be another installation, which must not be sent the saved token. Without a CA file
+            // of its own it has to show a certificate that the saved server could have shown.
+            ensure!(
+                self.ca_file.is_none(),
+                "--endpoint with --ca-file needs --token-file or --cert-file too"
+            );
+            saved.context("--endpoint needs --token-file or --cert-file, or a client.json")?
+        };
+        Ok(self.over(saved))
+    }
+
+    fn over(&self, mut config: ClientConfig) -> ClientConfig {
+        config.api = self.endpoint.clone().unwrap_or(config.api);
+        if let Some(file) = &self.ca_file {
+            (config.ca_file, config.server_name) = (file.clone(), String::new());
+        }
+        // A saved token would win over a certificate that is given here.
+        if self.has_credential() {
+            config.token_file = self.token_file.clone().unwrap_or_default();
+            config.cert_file = self.cert_file.clone().unwrap_or_default();
+        }
+        config
+    }
+
+    fn has_credential(&self) -> bool {
+        self.token_file.is_some() || self.cert_file.is_some()
+    }
+
+    fn refuse_unsupported(&self) -> Result<()> {
         ensure!(
             self.kubeconfig.is_none() && self.context.is_none(),
             "--kubeconfig and --context are not supported yet; use --endpoint, --ca-file and --token-file"
         );
         ensure!(!self.trace, "--trace is not supported yet; leave it out");
-        let saved = ClientConfig::load(&ClientConfig::path());
-        let saved = match (&self.endpoint, &self.ca_file, &self.token_file) {
-            (Some(_), Some(_), Some(_)) => saved.unwrap_or_default(),
-            // This may be another installation, which must not be sent the saved token.
-            (Some(_), Some(_), None) => bail!("--endpoint with --ca-file needs --token-file too"),
-            (Some(_), ..) => {
-                saved.context("--endpoint needs --ca-file and --token-file, or a client.json")?
-            }
-            _ => saved?,
-        };
-        Ok(ClientConfig {
-            api: self.endpoint.clone().unwrap_or(saved.api),
-            ca_file: self.ca_file.clone().unwrap_or(saved.ca_file),
-            token_file: self.token_file.clone().unwrap_or(saved.token_file),
-            ..saved
-        })
+        Ok(())
     }
 }

@@ -6,19 +6,23 @@ use clap::{Args, Subcommand};
 use hibernal_api::ate::ObjectRef;
 use hibernal_api::names::Label;
 
-use super::{actor, import, logs, proxy, run, snapshot, tag, template, tier, worker};
+use super::policies::{self, Scope};
+use super::{
+    access, actor, import, login, logs, proxy, quota, run, secret, signing, snapshot, tag, template, tier,
+    worker,
+};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Run an image as an actor and print its URL; run it again to redeploy
     Run(run::RunArgs),
-    /// Create an atespace, a template, an actor or a tag
+    /// Create an atespace, a template, an actor, a tag, a policy, a secret, a token or a link
     #[command(subcommand)]
     Create(Create),
     /// Show one resource, or list them
     #[command(subcommand)]
     Get(Get),
-    /// Change an actor's template, worker selector or policy, or a tag's scope
+    /// Change an actor, a tag, a policy, a secret or a quota
     #[command(subcommand)]
     Update(Update),
     /// Wake an actor
@@ -47,7 +51,7 @@ pub enum Command {
     /// Wake an actor and keep it awake for a while
     #[command(subcommand)]
     Hold(OnActor<tier::HoldArgs>),
-    /// Delete an atespace, a template, an actor, a tag or an old runtime
+    /// Delete a resource, a signing key or an old runtime
     #[command(subcommand)]
     Delete(Delete),
     /// Print an actor's logs
@@ -61,9 +65,21 @@ pub enum Command {
     /// Load an image without a registry
     #[command(subcommand)]
     Import(Import),
-    /// Replace the key that protects snapshots
+    /// Replace the master key or a signing key
     #[command(subcommand)]
     Rotate(Rotate),
+    /// Manage the keys that sign actors' JWTs, one step at a time
+    Admin(signing::AdminArgs),
+    /// Sign in to a server, with a browser or --token-file, and use it from now on
+    Login {
+        /// The API, as https://HOST:PORT or HOST:PORT
+        #[arg(value_name = "URL", value_parser = login::address)]
+        address: String,
+    },
+    /// Revoke the token that `login` made, and forget the server
+    Logout,
+    /// Show who the server takes you for
+    Whoami,
 }
 
 #[derive(Subcommand)]
@@ -80,6 +96,21 @@ pub enum Create {
     /// A name for a snapshot, which new actors can start from
     #[command(alias = "tags")]
     Tag(tag::CreateArgs),
+    /// What the named actor may reach, in place of its template's default
+    #[command(alias = "egress-policies")]
+    EgressPolicy(policies::WriteArgs<Named>),
+    /// Who holds which role
+    #[command(alias = "access-policies")]
+    AccessPolicy(policies::WriteArgs<Scope>),
+    /// A value for egress rules to inject, read from standard input
+    #[command(alias = "secrets")]
+    Secret(secret::CreateArgs),
+    /// A bearer token, which is printed once
+    #[command(alias = "tokens")]
+    Token(access::TokenArgs),
+    /// A URL that lets a browser into one port of the named actor
+    #[command(alias = "links")]
+    Link(access::LinkArgs),
 }
 
 #[derive(Subcommand)]
@@ -105,16 +136,60 @@ pub enum Get {
     /// The versions of runsc and of the guest that the server keeps
     #[command(alias = "runtimes")]
     Runtime,
+    /// The named actor's own egress policy
+    #[command(alias = "egress-policies")]
+    EgressPolicy(Named),
+    /// Who holds which role
+    #[command(alias = "access-policies")]
+    AccessPolicy(Scope),
+    /// Secrets, without their values
+    #[command(alias = "secrets")]
+    Secret(Query),
+    /// Your tokens, or everyone's for a global owner
+    #[command(alias = "tokens")]
+    Token,
+    /// An atespace's limits, and its use of them
+    #[command(alias = "quotas")]
+    Quota {
+        /// The atespace that it limits
+        #[arg(short, long)]
+        atespace: Label,
+    },
+    /// The keys that sign JWTs and certificates
+    #[command(alias = "signing-keys")]
+    SigningKey {
+        /// Only this pool
+        #[arg(long, value_enum)]
+        pool: Option<signing::Pool>,
+    },
+    /// The certificates of actor-ca or egress-ca, as PEM
+    #[command(alias = "trust-bundles")]
+    TrustBundle {
+        #[arg(value_enum, hide_possible_values = true)]
+        pool: signing::Pool,
+    },
 }
 
 #[derive(Subcommand)]
 pub enum Update {
-    /// An actor's template, worker selector or policy
+    /// An actor's template, worker selector, public ports or policy
     #[command(alias = "actors")]
     Actor(actor::UpdateArgs),
     /// A tag's scope
     #[command(alias = "tags")]
     Tag(tag::UpdateArgs),
+    /// The named actor's egress policy, from an edited `get -o yaml`
+    #[command(alias = "egress-policies")]
+    EgressPolicy(policies::WriteArgs<Named>),
+    /// Who holds which role, from an edited `get -o yaml`
+    #[command(alias = "access-policies")]
+    AccessPolicy(policies::WriteArgs<Scope>),
+    /// A secret's value, from standard input, or its grants
+    #[command(alias = "secrets")]
+    Secret(secret::UpdateArgs),
+    /// An atespace's limits; 0 means none, and those left out stay
+    #[command(alias = "quotas")]
+    Quota(quota::UpdateArgs),
 }
 
 #[derive(Subcommand)]
@@ -137,6 +212,24 @@ pub enum Delete {
         /// As `get runtimes` lists it
         name: String,
     },
+    /// The named actor's egress policy; its template's default then applies
+    #[command(alias = "egress-policies")]
+    EgressPolicy(policies::DeleteArgs<Named>),
+    /// An atespace's access policy
+    #[command(alias = "access-policies")]
+    AccessPolicy(policies::DeleteArgs<Scope>),
+    /// A secret; requests that need it are then refused
+    #[command(alias = "secrets")]
+    Secret(Named),
+    /// A token, which stops working at once
+    #[command(alias = "tokens")]
+    Token {
+        /// As `get tokens` lists it
+        name: Label,
+    },
+    /// A key that is not active; what it signed is no longer trusted
+    #[command(alias = "signing-keys")]
+    SigningKey(signing::DeleteArgs),
 }
 
 #[derive(Subcommand)]
@@ -165,6 +258,13 @@ pub enum Rotate {
     /// The master key; back up its file again afterwards
     #[command(alias = "keys")]
     Key,
+    /// The key that signs actors' JWTs
+    #[command(alias = "jwt-keys")]
+    JwtKey,
+    /// The CA of actors' SPIFFE certificates
+    ActorCa,
+    /// The CA of the certificates that the egress gateway shows to actors
+    EgressCa,
 }
 
 #[derive(Args)]

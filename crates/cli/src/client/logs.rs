@@ -33,6 +33,8 @@ enum Source {
     Containers,
     /// What happened to the actor
     Lifecycle,
+    /// What it was allowed and refused on its way out
+    Egress,
 }
 
 pub async fn print(api: &Connection, args: LogsArgs) -> Result<()> {
@@ -43,6 +45,7 @@ pub async fn print(api: &Connection, args: LogsArgs) -> Result<()> {
     let source = match args.source {
         Source::Containers => LogSource::Containers,
         Source::Lifecycle => LogSource::Lifecycle,
+        Source::Egress => LogSource::Egress,
     };
     let request = StreamLogsRequest {
         actor: Some(actor.to_ref()),
@@ -55,7 +58,7 @@ pub async fn print(api: &Connection, args: LogsArgs) -> Result<()> {
     while let Some(batch) = batches.message().await.with_context(failed)? {
         let mut text = Vec::new();
         for line in batch.lines {
-            if let (LogSource::Lifecycle, Some(time)) = (source, line.time) {
+            if let (LogSource::Lifecycle | LogSource::Egress, Some(time)) = (source, line.time) {
                 text.extend(format!("{} ", prost_types::Timestamp { nanos: 0, ..time }).as_bytes());
             }
             text.extend(line.text);

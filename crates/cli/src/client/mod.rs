@@ -1,5 +1,6 @@
 //! The client verbs. They use only the public API and nothing that needs Linux.
 
+mod access;
 mod actor;
 pub mod calls;
 mod change;
@@ -7,26 +8,35 @@ pub mod config;
 pub mod connection;
 mod grammar;
 pub mod import;
+mod input;
+mod login;
 mod logs;
 pub mod output;
+mod policies;
 mod policy;
 mod progress;
 mod proxy;
+mod quota;
 mod run;
+mod secret;
+mod signing;
 mod snapshot;
 mod tables;
 mod tag;
 pub mod template;
 mod tier;
+mod tls;
 mod upkeep;
 mod worker;
 
 use anyhow::Result;
+use calls::Write;
 pub use config::Options;
 pub use connection::Connection;
 pub use grammar::Command;
 use grammar::{Create, Delete, Get, Import, OnActor, Rotate, Top, Update};
 use hibernal_api::ate::Tier;
+use hibernal_api::hibernal::KeyPool;
 pub use output::Output;
 
 pub fn run(command: Command, options: &Options, output: Output) -> Result<()> {
@@ -48,6 +58,15 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Create(Create::ActorTemplate(args)) => template::create(options, args, output).await,
         Command::Create(Create::Actor(args)) => output.one(actor::create(&connect().await?, args).await?),
         Command::Create(Create::Tag(args)) => output.one(tag::create(&connect().await?, args).await?),
+        Command::Create(Create::EgressPolicy(args)) => {
+            policies::write_egress(&connect().await?, Write::Create, args, output).await
+        }
+        Command::Create(Create::AccessPolicy(args)) => {
+            policies::write_access(&connect().await?, Write::Create, args, output).await
+        }
+        Command::Create(Create::Secret(args)) => output.one(secret::create(options, args).await?),
+        Command::Create(Create::Token(args)) => access::create_token(&connect().await?, args, output).await,
+        Command::Create(Create::Link(args)) => access::create_link(&connect().await?, args, output).await,
 
         Command::Get(Get::Atespace { name: Some(name) }) => {
             output.one(connect().await?.atespace(&name).await?)
@@ -59,10 +78,31 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Get(Get::Tag(query)) => tag::get(&connect().await?, query, output).await,
         Command::Get(Get::Runtime) => upkeep::list_runtimes(&connect().await?, output).await,
         Command::Get(Get::Worker(query)) => worker::get(&connect().await?, query, output).await,
+        Command::Get(Get::EgressPolicy(actor)) => {
+            policies::get_egress(&connect().await?, actor, output).await
+        }
+        Command::Get(Get::AccessPolicy(scope)) => {
+            policies::get_access(&connect().await?, scope, output).await
+        }
+        Command::Get(Get::Secret(query)) => secret::get(&connect().await?, query, output).await,
+        Command::Get(Get::Token) => output.list(connect().await?.tokens().await?),
+        Command::Get(Get::Quota { atespace }) => quota::get(&connect().await?, &atespace, output).await,
+        Command::Get(Get::SigningKey { pool }) => signing::list(&connect().await?, pool, output).await,
+        Command::Get(Get::TrustBundle { pool }) => {
+            signing::trust_bundle(&connect().await?, pool, output).await
+        }
         Command::Top(Top::Worker(query)) => worker::top(&connect().await?, query, output).await,
 
         Command::Update(Update::Actor(args)) => actor::update(&connect().await?, args, output).await,
         Command::Update(Update::Tag(args)) => output.one(tag::update(&connect().await?, args).await?),
+        Command::Update(Update::EgressPolicy(args)) => {
+            policies::write_egress(&connect().await?, Write::Update, args, output).await
+        }
+        Command::Update(Update::AccessPolicy(args)) => {
+            policies::write_access(&connect().await?, Write::Update, args, output).await
+        }
+        Command::Update(Update::Secret(args)) => output.one(secret::update(options, args).await?),
+        Command::Update(Update::Quota(args)) => quota::update(&connect().await?, args, output).await,
 
         Command::Resume(OnActor::Actor(actor)) => output.one(connect().await?.resume(&actor.to_ref()).await?),
         Command::Revert(OnActor::Actor(actor)) => output.one(connect().await?.revert(&actor.to_ref()).await?),
@@ -102,10 +142,35 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Delete(Delete::Runtime { name }) => {
             upkeep::delete_runtime(&connect().await?, &name, output).await
         }
+        Command::Delete(Delete::EgressPolicy(args)) => {
+            policies::delete_egress(&connect().await?, args, output).await
+        }
+        Command::Delete(Delete::AccessPolicy(args)) => {
+            policies::delete_access(&connect().await?, args, output).await
+        }
+        Command::Delete(Delete::Secret(secret)) => {
+            output.deleted(connect().await?.delete_secret(&secret.to_ref()).await?)
+        }
+        Command::Delete(Delete::Token { name }) => {
+            output.deleted(connect().await?.delete_token(name.as_str()).await?)
+        }
+        Command::Delete(Delete::SigningKey(args)) => signing::delete(&connect().await?, args, output).await,
 
         Command::Logs(args) => logs::print(&connect().await?, args).await,
         Command::Proxy(OnActor::Actor(args)) => proxy::serve(&connect().await?, args).await,
         Command::Import(Import::Image(args)) => import::command(&connect().await?, args, output).await,
         Command::Rotate(Rotate::Key) => upkeep::rotate_key(&connect().await?, output).await,
+        Command::Rotate(Rotate::JwtKey) => signing::rotate(&connect().await?, KeyPool::Jwt, output).await,
+        Command::Rotate(Rotate::ActorCa) => {
+            signing::rotate(&connect().await?, KeyPool::ActorCa, output).await
+        }
+        Command::Rotate(Rotate::EgressCa) => {
+            signing::rotate(&connect().await?, KeyPool::EgressCa, output).await
+        }
+        Command::Admin(args) => signing::admin(&connect().await?, args, output).await,
+
+        Command::Login { address } => login::login(options, address, output).await,
+        Command::Logout => login::logout().await,
+        Command::Whoami => login::whoami(&connect().await?, output).await,
     }
 }

@@ -11,17 +11,16 @@ use http::{HeaderValue, Request, header::HOST};
 use http_body_util::{BodyExt, Limited};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 
-use super::connection::CONNECT_TIMEOUT;
+use super::connection::{CONNECT_TIMEOUT, bare_host};
 use super::grammar::Named;
 use super::output::{emit, explain, note};
-use super::{Connection, calls};
+use super::{Connection, calls, tls};
 
 const BUFFER_BYTES: usize = 64 << 10;
 const MAX_REFUSAL_BYTES: usize = 4096;
@@ -56,7 +55,7 @@ impl FromStr for Forward {
 pub async fn serve(api: &Connection, args: ProxyArgs) -> Result<()> {
     let actor = args.actor.to_ref();
     api.actor(&actor).await?;
-    let gateway = Arc::new(Gateway::new(api, calls::path(&actor))?);
+    let gateway = Arc::new(Gateway::new(api, calls::path(&actor)).await?);
     let mut listeners = JoinSet::new();
     let mut lines = String::new();
     for Forward { local, remote } in args.ports {
@@ -93,30 +92,26 @@ async fn accept(listener: TcpListener, gateway: Arc<Gateway>, port: NonZeroU16) 
 struct Gateway {
     host: String,
     port: u16,
-    tls: Option<TlsConnector>,
+    tls: Option<(TlsConnector, ServerName<'static>)>,
     actor: String,
-    token: HeaderValue,
+    token: Option<HeaderValue>,
 }
 
 impl Gateway {
-    fn new(api: &Connection, actor: String) -> Result<Self> {
-        let url = api.config().gateway_url()?;
+    async fn new(api: &Connection, actor: String) -> Result<Self> {
+        let (url, config) = (api.gateway().await?, api.config());
+        let host = bare_host(&url).to_owned();
         let mut tls = None;
         if url.scheme_str() == Some("https") {
-            let mut roots = rustls::RootCertStore::empty();
-            for certificate in CertificateDer::pem_file_iter(&api.config().ca_file)? {
-                roots.add(certificate?)?;
-            }
-            let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-            let config = rustls::ClientConfig::builder_with_provider(provider)
-                .with_safe_default_protocol_versions()?
-                .with_root_certificates(roots)
-                .with_no_client_auth();
-            tls = Some(TlsConnector::from(Arc::new(config)));
+            // It has the same certificate as the API: the installation's own, or the operator's.
+            let name =
+                if config.server_name == tls::API_NAME { tls::GATEWAY_NAME } else { &config.server_name };
+            tls = Some((Arc::new(tls::for_gateway(config)?).into(), name.to_owned().try_into()?));
+        } else if api.token().is_none() {
+            bail!("the gateway at {url} has no TLS, so it cannot see a certificate; use --token-file");
         }
-        let host = url.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
         let port = url.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
-        Ok(Self { host, port, tls, actor, token: api.token().parse()? })
+        Ok(Self { host, port, tls, actor, token: api.token().map(str::parse).transpose()? })
     }
 
     async fn forward(&self, mut client: TcpStream, port: NonZeroU16) -> Result<()> {
@@ -135,9 +130,7 @@ impl Gateway {
             TcpStream::connect((&*self.host, self.port)).await.context("cannot reach the gateway")?;
         stream.set_nodelay(true)?;
         match &self.tls {
-            Some(tls) => {
-                self.tunnel(tls.connect(ServerName::try_from(self.host.clone())?, stream).await?, port).await
-            }
+            Some((tls, name)) => self.tunnel(tls.connect(name.clone(), stream).await?, port).await,
             None => self.tunnel(stream, port).await,
         }
     }
@@ -149,11 +142,13 @@ impl Gateway {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
         let authority = format!("actor:{port}");
-        let request = Request::connect(&authority)
+        let mut request = Request::connect(&authority)
             .header(HOST, &authority)
             .header("ate-target-actor", &self.actor)
-            .header("hibernal-token", &self.token)
             .body(String::new())?;
+        if let Some(token) = &self.token {
+            request.headers_mut().insert("hibernal-token", token.clone());
+        }
         let response = sender.send_request(request).await?;
         let status = response.status();
         if !status.is_success() {

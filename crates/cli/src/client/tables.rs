@@ -3,11 +3,12 @@
 use std::time::SystemTime;
 
 use hibernal_api::ate::{self, ResourceMetadata};
+use hibernal_api::hibernal;
 
-use super::{actor, calls, template};
+use super::{actor, calls, secret, template};
 
 const MAX_ERROR_WIDTH: usize = 80;
-const NONE: &str = "<none>";
+pub const NONE: &str = "<none>";
 
 pub trait Resource: prost::Name + Sized {
     const NOUN: &str;
@@ -147,6 +148,45 @@ impl Resource for ate::Worker {
     }
 }
 
+impl Resource for hibernal::Secret {
+    const NOUN: &str = "secret";
+    const COLUMNS: &[&str] = &["ATESPACE", "NAME", "GRANTED TO", "URI", "VERSION", "AGE"];
+    type List = hibernal::ListSecretsResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(secrets: Vec<Self>) -> Self::List {
+        Self::List { secrets, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let ResourceMetadata { atespace, name, version, .. } = self.metadata.clone().unwrap_or_default();
+        let uri = secret::uri(&calls::reference(&self.metadata));
+        vec![atespace, name, or_none(&self.granted_atespaces.join(",")), uri, version.to_string(), age(self)]
+    }
+}
+
+impl Resource for hibernal::Token {
+    const NOUN: &str = "token";
+    const COLUMNS: &[&str] = &["NAME", "USER", "DESCRIPTION", "EXPIRES", "AGE"];
+    type List = hibernal::ListTokensResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(tokens: Vec<Self>) -> Self::List {
+        Self::List { tokens, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let name = calls::reference(&self.metadata).name;
+        vec![name, or_none(&self.user), shorten(&self.description), until(self.expire_time), age(self)]
+    }
+}
+
 pub fn render(columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let header = columns.iter().map(|&column| column.to_owned()).collect();
     let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
@@ -164,6 +204,11 @@ pub fn bare(name: &str) -> String {
     name.rsplit('_').next().filter(|word| *word != "UNSPECIFIED").unwrap_or(NONE).into()
 }
 
+/// Other users choose some of this text, so terminal escapes are removed.
+pub fn or_none(text: &str) -> String {
+    if text.is_empty() { NONE.into() } else { text.replace(char::is_control, "") }
+}
+
 /// The start of the first line.
 fn shorten(message: &str) -> String {
     let message = message.trim_end();
@@ -173,6 +218,10 @@ fn shorten(message: &str) -> String {
 
 fn age(resource: &impl Resource) -> String {
     since(resource.metadata().and_then(|metadata| metadata.create_time))
+}
+
+pub fn until(end: Option<prost_types::Timestamp>) -> String {
+    end.map_or("never".into(), |end| prost_types::Timestamp { nanos: 0, ..end }.to_string())
 }
 
 pub fn since(time: Option<prost_types::Timestamp>) -> String {

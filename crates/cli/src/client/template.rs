@@ -1,18 +1,17 @@
 //! Creating templates from a manifest, and following their golden builds.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use hibernal_api::admit::{Gates, admit};
 use hibernal_api::ate::{self, ActorTemplate, GoldenSnapshotMode, GoldenSnapshotStatus, ObjectRef};
-use hibernal_api::manifest::{self, Document};
+use hibernal_api::manifest::Document;
 use tokio::time::{Instant, sleep};
 
 use super::connection::with_preview;
 use super::grammar::Query;
+use super::input::ManifestFile;
 use super::output::{explain, note};
 use super::progress::Progress;
 use super::{Connection, Options, Output, calls};
@@ -23,9 +22,8 @@ const MAX_WAIT: Duration = Duration::from_hours(3);
 
 #[derive(clap::Args)]
 pub struct CreateArgs {
-    /// A YAML or JSON manifest of one or more templates; - for standard input
-    #[arg(short, long = "filename", value_name = "FILE")]
-    file: PathBuf,
+    #[command(flatten)]
+    file: ManifestFile,
     /// Wait until each golden snapshot is ready, and fail if one cannot be built
     #[arg(long)]
     wait: bool,
@@ -54,14 +52,7 @@ pub async fn create(options: &Options, args: CreateArgs, output: Output) -> Resu
 
 /// The templates, once all have passed the rules that need no server.
 fn read_valid(args: &CreateArgs, preview: bool) -> Result<Vec<Document<ActorTemplate>>> {
-    let (file, input): (_, Box<dyn io::Read>) = if args.file.as_os_str() == "-" {
-        ("<stdin>".into(), Box::new(io::stdin()))
-    } else {
-        let file = args.file.display().to_string();
-        let input = fs::File::open(&args.file).with_context(|| format!("cannot open the manifest {file}"))?;
-        (file, Box::new(input))
-    };
-    let documents = manifest::read_templates(&file, input)?;
+    let documents = args.file.all::<ActorTemplate>()?;
     let mut names = HashSet::new();
     for Document { message, origin } in &documents {
         let request = ate::CreateActorTemplateRequest { actor_template: Some(message.clone()) };

@@ -1,6 +1,8 @@
 //! API calls as the verbs want them: whole lists, retries, and errors that say what was tried.
 
 mod additions;
+mod credentials;
+mod policies;
 mod tags;
 
 use std::time::Duration;
@@ -8,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hibernal_api::ate::{self, Actor, ActorTemplate, Atespace, ObjectRef, ResourceMetadata, Worker};
 use hibernal_api::names::Label;
+pub use policies::{POLICY_NAME, Write};
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
@@ -19,7 +22,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 impl Connection {
     pub async fn create_atespace(&self, name: &Label) -> Result<Atespace> {
-        let atespace = Some(Atespace { metadata: metadata(&global(name)) });
+        let atespace = Some(Atespace { metadata: metadata(&global(name)), ..Default::default() });
         let reply = self.control().create_atespace(ate::CreateAtespaceRequest { atespace }).await;
         Ok(reply.with_context(|| format!("cannot create atespace {name}"))?.into_inner())
     }
@@ -177,7 +180,7 @@ pub fn path(reference: &ObjectRef) -> String {
     format!("{}/{}", reference.atespace, reference.name)
 }
 
-fn global(name: &Label) -> ObjectRef {
+pub fn global(name: &Label) -> ObjectRef {
     ObjectRef { atespace: String::new(), name: name.to_string() }
 }
 

@@ -14,11 +14,19 @@ use crate::client::{Connection, actor, change, template};
 /// A request may wake the actor between its suspend and its update.
 const SWITCH_ATTEMPTS: usize = 20;
 
+/// What `run` sets outside the template, so that changing it is no redeploy.
+pub struct Wanted {
+    pub policy: PolicyArgs,
+    pub public_port: Option<u16>,
+    /// Each with its value.
+    pub secrets: Vec<(ObjectRef, Vec<u8>)>,
+}
+
 pub async fn deploy(
     api: &Connection,
     key: &ActorKey,
     template: ActorTemplate,
-    policy: PolicyArgs,
+    wanted: Wanted,
 ) -> Result<Actor> {
     let existing = unless(Code::NotFound, api.actor(&key.to_ref()).await)?;
     let previous = existing.and_then(|actor| actor.actor_template);
@@ -30,8 +38,9 @@ pub async fn deploy(
         api,
         key,
         template: calls::reference(&template.metadata),
-        policy,
+        wanted,
         made_atespace: false,
+        made_secrets: Vec::new(),
         made_actor: false,
     };
     let result = deployment.roll_out(template, previous.as_ref()).await;
@@ -50,23 +59,36 @@ struct Deployment<'a> {
     api: &'a Connection,
     key: &'a ActorKey,
     template: ObjectRef,
-    policy: PolicyArgs,
+    wanted: Wanted,
     made_atespace: bool,
+    made_secrets: Vec<ObjectRef>,
     made_actor: bool,
 }
 
 impl Deployment<'_> {
     async fn roll_out(&mut self, template: ActorTemplate, previous: Option<&ObjectRef>) -> Result<Actor> {
         let (api, key, actor) = (self.api, self.key, self.key.to_ref());
+        // Asked first, since a user may have an atespace and no right to create one.
+        if unless(Code::NotFound, api.atespace(&key.atespace).await)?.is_none() {
+            self.made_atespace =
+                unless(Code::AlreadyExists, api.create_atespace(&key.atespace).await)?.is_some();
+        }
+        for (name, value) in &self.wanted.secrets {
+            if unless(Code::NotFound, api.update_secret(name, None, value).await)?.is_none() {
+                api.create_secret(name, Vec::new(), value).await?;
+                self.made_secrets.push(name.clone());
+            }
+        }
         if previous == Some(&self.template) {
-            let old = api.actor(&actor).await?.policy;
-            if self.policy.over(old) != old {
-                api.update_actor(&actor, |actor| self.policy.apply(actor)).await?;
+            let old = api.actor(&actor).await?;
+            let mut new = old.clone();
+            self.configure(&mut new);
+            if new != old {
+                api.update_actor(&actor, |actor| self.configure(actor)).await?;
             }
             self.revert_if_crashed().await?;
             return api.resume(&actor).await;
         }
-        self.made_atespace = unless(Code::AlreadyExists, api.create_atespace(&key.atespace).await)?.is_some();
         unless(Code::AlreadyExists, api.create_template(template).await)
             .context("cannot create the template")?;
         let ready = template::wait_for_golden(api, &self.template).await?;
@@ -85,7 +107,9 @@ impl Deployment<'_> {
 
     fn configure(&self, actor: &mut Actor) {
         actor.actor_template = Some(self.template.clone());
-        self.policy.apply(actor);
+        self.wanted.policy.apply(actor);
+        let port = self.wanted.public_port.map(i32::from).filter(|port| !actor.public_ports.contains(port));
+        actor.public_ports.extend(port);
     }
 
     async fn switch_template(&self) -> Result<Actor> {
@@ -117,6 +141,9 @@ impl Deployment<'_> {
             self.api.delete_actor(&self.key.to_ref()).await?;
         }
         delete_if_unused(self.api, &self.template).await?;
+        for secret in &self.made_secrets {
+            self.api.delete_secret(secret).await?;
+        }
         if self.made_atespace {
             self.api.delete_atespace(&self.key.atespace).await?;
         }
@@ -132,7 +159,11 @@ async fn delete_if_unused(api: &Connection, template: &ObjectRef) -> Result<()> 
         actor.actor_template.as_ref() == Some(template)
             && calls::reference(&actor.metadata).name != golden_actor
     };
-    if !api.actors("").await?.iter().any(uses) {
+    let actors = match unless(Code::PermissionDenied, api.actors("").await)? {
+        Some(everywhere) => everywhere,
+        None => api.actors(&template.atespace).await?,
+    };
+    if !actors.iter().any(uses) {
         api.delete_template(template).await?;
     }
     Ok(())
