@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use hibernal_api::egress::GATEWAY_SPIFFE_ID;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, SanType,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, SanType,
 };
 
 use super::data_dir::{DataDir, Readers};
@@ -37,7 +37,7 @@ impl Credentials {
             params.distinguished_name.push(DnType::CommonName, "Hibernal");
             params.extended_key_usages = vec![usage];
             params.use_authority_key_identifier_extension = true;
-            let key = KeyPair::generate()?;
+            let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
             anyhow::Ok(key.serialize_pem() + &params.signed_by(&key, &authority)?.pem())
         };
         let server = CertificateParams::new(names).context("cannot use a --tls-name")?;
@@ -60,7 +60,7 @@ fn new_token() -> Result<String> {
 fn load_authority(dir: &DataDir) -> Result<Issuer<'static, KeyPair>> {
     let new_key = || {
         ensure!(!dir.path.join(CA_FILE).exists(), "{CA_KEY_FILE} is missing");
-        Ok(KeyPair::generate()?.serialize_pem())
+        Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_pem())
     };
     let key = KeyPair::from_pem(&dir.read_or_make(CA_KEY_FILE, Readers::Root, new_key)?)?;
     let certificate = dir.read_or_make(CA_FILE, Readers::Anyone, || {

@@ -10,7 +10,7 @@ use hibernal_api::egress::Certificate;
 use hibernal_api::hibernal::KeyPool;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose, PublicKeyData, SanType,
+    KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData, SanType,
 };
 
 use super::{Key, unusable};
@@ -84,7 +84,7 @@ impl Control {
                 ),
                 _ => ("Hibernal actor", SanType::URI(name.try_into()?), ExtendedKeyUsagePurpose::ClientAuth),
             };
-            let (mut leaf, key, now) = (titled(title), KeyPair::generate()?, SystemTime::now());
+            let (mut leaf, key, now) = (titled(title), KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, SystemTime::now());
             (leaf.subject_alt_names, leaf.extended_key_usages) = (vec![name], vec![usage]);
             (leaf.not_before, leaf.not_after) = ((now - HEAD_START).into(), (now + LIFETIME).into());
             (leaf.is_ca, leaf.key_usages) = (IsCa::ExplicitNoCa, vec![KeyUsagePurpose::DigitalSignature]);

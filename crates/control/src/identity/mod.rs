@@ -12,7 +12,7 @@ use hibernal_api::ate::ObjectRef;
 use hibernal_api::hibernal::{KeyPool, SigningKey};
 use hibernal_store::KeyPoolRecord;
 use parking_lot::RwLock;
-use rcgen::{KeyPair, PKCS_RSA_SHA256, PublicKeyData};
+use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PKCS_RSA_SHA256, PublicKeyData};
 use tonic::Status;
 
 use self::certificates::Authority;
@@ -157,9 +157,8 @@ impl Control {
 
 impl Key {
     fn generate(pool: KeyPool, algorithm: &str, id: &str) -> Result<Self> {
-        let private =
-            if algorithm == "RS256" { KeyPair::generate_for(&PKCS_RSA_SHA256) } else { KeyPair::generate() };
-        let private = private.map_err(unusable)?;
+        let kind = if algorithm == "RS256" { &PKCS_RSA_SHA256 } else { &PKCS_ECDSA_P256_SHA256 };
+        let private = KeyPair::generate_for(kind).map_err(unusable)?;
         let digest =
             aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &private.subject_public_key_info());
         let public = SigningKey {
