@@ -96,7 +96,9 @@ class Agent(Actor):
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.ALREADY_EXISTS:
                 raise
-        policy = ate.EgressPolicy(metadata=api.GetActorEgressPolicy(actor=self.ref).metadata, rules=rules)
+        policy = ate.EgressPolicy(
+            metadata=api.GetActorEgressPolicy(actor=self.ref, name="default").metadata, rules=rules
+        )
         return api.UpdateActorEgressPolicy(actor=self.ref, egress_policy=policy)
 
     def curl(self, *words):
@@ -133,4 +135,8 @@ class Agent(Actor):
 
     def audited(self, pattern):
         """Waits for the first line of its audit log whose start matches."""
-        return until(lambda: next(filter(re.compile(pattern).match, self.audit()), None), repr(pattern), 10)
+        try:
+            return until(lambda: next(filter(re.compile(pattern).match, self.audit()), None), pattern, 10)
+        except AssertionError as error:
+            error.add_note("\n".join(self.audit()))
+            raise
