@@ -1,17 +1,16 @@
 //! S3 on loopback: a private SeaweedFS with one bucket, which both sides use.
 
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures::TryStreamExt;
 use object_store::aws::AmazonS3Builder;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::process::Command;
 
-use super::{Bench, processes};
+use super::{Bench, machine, processes};
 
 const URL: &str = "s3://bench";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -31,7 +30,7 @@ pub struct Bucket {
 impl Bucket {
     /// It runs until [`super::Scratch::clear`].
     pub async fn start(bench: &Bench) -> Result<Self> {
-        let [master, volume, filer, s3] = free_ports()?;
+        let [master, volume, filer, s3] = machine::free_ports(&[GRPC_OFFSET])?;
         let settings = [
             ("AWS_ACCESS_KEY_ID", "bench".into()),
             ("AWS_SECRET_ACCESS_KEY", (0..32).map(|_| fastrand::alphanumeric()).collect()),
@@ -92,11 +91,4 @@ fn configure<'a>(command: &'a mut Command, settings: &Settings) -> &'a mut Comma
         command.env_remove(name);
     }
     command.envs(settings.clone())
-}
-
-/// Below those that the kernel gives to outgoing connections.
-fn free_ports() -> Result<[u16; 4]> {
-    let is_free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
-    let free = (GRPC_OFFSET..2 * GRPC_OFFSET).filter(|port| is_free(*port) && is_free(port + GRPC_OFFSET));
-    free.take(4).collect::<Vec<_>>().try_into().ok().context("there are no free ports for SeaweedFS")
 }

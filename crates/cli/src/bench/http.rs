@@ -13,7 +13,11 @@ use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_util::either::Either;
 
+/// The name that every request asks for.
+pub const HOST: &str = "localhost";
 /// Room for a cold start, or for writing many files.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(180);
 /// A SYN that is lost while a sandbox comes up would not be sent again for a second.
@@ -21,11 +25,13 @@ const SYN_TIMEOUT: Duration = Duration::from_millis(20);
 const POLL_PAUSE: Duration = Duration::from_millis(1);
 
 /// A way to reach a workload.
+#[derive(Clone)]
 pub struct Route<'a> {
     /// The namespace to connect from, if not ours.
     pub network: Option<&'a File>,
     pub address: SocketAddr,
     pub headers: Vec<(&'static str, String)>,
+    pub tls: Option<TlsConnector>,
 }
 
 impl Route<'_> {
@@ -35,12 +41,16 @@ impl Route<'_> {
 
     /// Polls until the port takes connections. Returns the body of a 200; any other reply is an error.
     pub async fn send(&self, method: Method, path: &str) -> Result<String> {
-        let mut request = Request::builder().method(&method).uri(path).header("host", "localhost");
+        let mut request = Request::builder().method(&method).uri(path).header("host", HOST);
         for (name, value) in &self.headers {
             request = request.header(*name, value);
         }
         let exchange = async {
-            let stream = TokioIo::new(self.connect().await?);
+            let stream = self.connect().await?;
+            let stream = TokioIo::new(match &self.tls {
+                Some(tls) => Either::Left(tls.connect(HOST.try_into()?, stream).await?),
+                None => Either::Right(stream),
+            });
             let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
             tokio::spawn(connection);
             let (head, body) = sender.send_request(request.body(String::new())?).await?.into_parts();

@@ -1,6 +1,8 @@
 //! What the machine has, and whether it is idle.
 
 use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -12,6 +14,8 @@ pub const TICKS_PER_SECOND: f64 = 100.0;
 const WINDOW: Duration = Duration::from_millis(200);
 /// Using less than this many cores over a window counts as idle.
 const IDLE_CORES: f64 = 0.2;
+/// Well below those that the kernel gives to outgoing connections.
+const PORTS: Range<u16> = 10_000..20_000;
 
 #[derive(Serialize)]
 pub struct Machine {
@@ -41,6 +45,13 @@ pub fn cores() -> usize {
 pub fn memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     system.totalram * u64::from(system.mem_unit)
+}
+
+/// Ports on loopback that are free, as are those at each of `offsets` above them.
+pub fn free_ports(offsets: &[u16]) -> Result<[u16; 4]> {
+    let is_free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+    let free = PORTS.filter(|&port| is_free(port) && offsets.iter().all(|offset| is_free(port + offset)));
+    free.take(4).collect::<Vec<_>>().try_into().ok().context("there are no free ports")
 }
 
 /// Writes out the file system that holds `dir`, then waits for an idle moment. Says whether one came.

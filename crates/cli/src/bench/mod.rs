@@ -6,10 +6,10 @@ mod density;
 mod fork;
 mod http;
 mod image;
-mod ingress;
 mod machine;
 mod population;
 mod processes;
+mod proxies;
 mod report;
 mod scratch;
 mod server;
@@ -91,6 +91,8 @@ enum Case {
     Image,
     /// Requests and bulk data through the gateway
     Ingress,
+    /// The same from an actor to a TLS origin: passed through, and with a secret injected
+    Egress,
     /// Very many idle actors, and what the server then costs; takes most of an hour
     Density,
 }
@@ -164,7 +166,10 @@ impl Bench {
             image::measure(self).await?;
         }
         if self.wants(Case::Ingress) {
-            ingress::measure(self).await?;
+            proxies::ingress::measure(self).await?;
+        }
+        if self.wants(Case::Egress) {
+            proxies::egress::measure(self).await?;
         }
         if self.wants(Case::Density) {
             density::measure(self).await?;
@@ -229,7 +234,7 @@ impl Bench {
     fn runs(&self, case: Case, workload: Workload) -> bool {
         let workloads: &[Workload] = match case {
             Case::Image => &[],
-            Case::Ingress => &[Workload::Static],
+            Case::Ingress | Case::Egress => &[Workload::Static],
             Case::Stored | Case::Density => &[Workload::Python],
             _ => self.workloads(),
         };

@@ -38,12 +38,20 @@ pub struct Server {
 impl Server {
     /// It runs until [`Scratch::clear`].
     pub async fn start(scratch: &Scratch, bucket: Option<&Bucket>) -> Result<Self> {
+        Self::start_with(scratch, |up| {
+            if let Some(bucket) = bucket {
+                bucket.serve(up);
+            }
+        })
+        .await
+    }
+
+    /// `configure` adds to the command line of `hibernal up`.
+    pub async fn start_with(scratch: &Scratch, configure: impl FnOnce(&mut Command)) -> Result<Self> {
         let dir = scratch.server_dir();
         let mut up = hibernal(&dir)?;
         up.args(["up", "--api-addr=127.0.0.1:0", "--gateway-addr=127.0.0.1:0", "--data-dir"]).arg(&dir);
-        if let Some(bucket) = bucket {
-            bucket.serve(&mut up);
-        }
+        configure(&mut up);
         let mut process = processes::spawn(up.stderr(File::create(scratch.server_log())?), None)?;
         let deadline = Instant::now() + START_TIMEOUT;
         let config = loop {
@@ -53,9 +61,10 @@ impl Server {
             ensure!(process.try_wait()?.is_none() && Instant::now() < deadline, "the server did not start");
             tokio::time::sleep(POLL_INTERVAL).await;
         };
+        let api = Connection::open(&config).await?;
         let gateway =
-            config.gateway_url()?.authority().context("the gateway has no address")?.as_str().parse()?;
-        Ok(Self { api: Connection::open(&config).await?, process, dir, gateway })
+            api.gateway().await?.authority().context("the gateway has no address")?.as_str().parse()?;
+        Ok(Self { api, process, dir, gateway })
     }
 
     /// Only for one that has no bucket.
@@ -132,10 +141,10 @@ impl Server {
 
     pub fn route(&self, actor: &str) -> Route<'static> {
         let headers = vec![
-            ("hibernal-token", self.api.token().to_owned()),
+            ("hibernal-token", self.api.token().unwrap_or_default().to_owned()),
             ("ate-target-actor", format!("{ATESPACE}/{actor}")),
         ];
-        Route { network: None, address: self.gateway, headers }
+        Route { network: None, address: self.gateway, headers, tls: None }
     }
 
     pub async fn status(&self, actor: &str) -> Result<ActorStatus> {

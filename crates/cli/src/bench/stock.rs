@@ -39,7 +39,12 @@ pub struct Slot {
 
 impl Slot {
     pub fn route(&self) -> Route<'_> {
-        Route { network: Some(&self.outer), address: (ACTOR_ADDRESS, PORT).into(), headers: Vec::new() }
+        Route {
+            network: Some(&self.outer),
+            address: (ACTOR_ADDRESS, PORT).into(),
+            headers: Vec::new(),
+            tls: None,
+        }
     }
 
     pub fn checkpoint_dir(&self) -> PathBuf {

@@ -1,25 +1,23 @@
 //! The case `ingress`: the gateway against nginx, before the same backend.
 
-mod nginx;
-mod wrk;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
 use hibernal_sandbox::network::ACTOR_ADDRESS;
-use tokio::process::Child;
 
-use self::wrk::Load;
-use super::http::Route;
-use super::processes::cpu_time;
-use super::report::{Comparison, NO_SLOWER, Sample, Unit};
-use super::server::{Server, reference};
-use super::stock::ip;
-use super::workload::{PORT, Workload, umoci_unpack};
-use super::{Bench, Case};
+use super::Contest;
+use super::nginx::{CONTENT, LISTEN_OPTIONS, Nginx};
+use super::wrk::Load;
+use crate::bench::http::Route;
+use crate::bench::report::NO_SLOWER;
+use crate::bench::server::{Server, reference};
+use crate::bench::stock::ip;
+use crate::bench::workload::{PORT, Workload};
+use crate::bench::{Bench, Case};
 
 const ACTOR: &str = "backend";
-const BUSY: Load = Load { path: "/", connections: 64 };
-const SINGLE: Load = Load { path: "/", connections: 1 };
-const BULK: Load = Load { path: "/bulk", connections: 4 };
+const BACKEND_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(ACTOR_ADDRESS), PORT);
+const PROXY_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8080);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Backend {
@@ -45,60 +43,33 @@ async fn compare(bench: &Bench, backend: Backend) -> Result<()> {
     server.api.resume(&reference(ACTOR)).await?;
     let network = server.outer_network()?;
 
-    umoci_unpack(&layout, &bench.scratch.baseline_dir()).await?;
-    let root = bench.scratch.baseline_dir().join("rootfs");
+    let nginx = Nginx::unpack(bench, &layout).await?;
     if backend == Backend::Host {
         // The gateway's connections now end in the namespace that they start from.
         ip(&network, &format!("address add {ACTOR_ADDRESS}/32 dev lo")).await?;
-        nginx::start_backend(&root, &network)?;
+        let http = format!("server {{ listen {BACKEND_ADDRESS} {LISTEN_OPTIONS}; {CONTENT} }}");
+        nginx.start_http("backend", &http, Some(&network))?;
     }
-    let proxy = nginx::start_proxy(&root, &network)?;
+    // It checks no token and has one fixed upstream, so it does less than the gateway.
+    let front = format!(
+        r#"listen {PROXY_ADDRESS} {LISTEN_OPTIONS};
+        proxy_set_header hibernal-token "";
+        proxy_set_header ate-target-actor "";"#
+    );
+    let proxy = nginx.start_proxy(&front, "http", BACKEND_ADDRESS, Some(&network))?;
 
     let gateway = server.route(ACTOR);
-    let beside_actor = |address| Route { network: Some(&network), address, headers: gateway.headers.clone() };
-    let (direct, proxied) = (beside_actor((ACTOR_ADDRESS, PORT).into()), beside_actor(nginx::PROXY_ADDRESS));
+    let beside_actor = |address| Route { network: Some(&network), address, ..gateway.clone() };
+    let (direct, proxied) = (beside_actor(BACKEND_ADDRESS), beside_actor(PROXY_ADDRESS));
     for route in [&direct, &proxied, &gateway] {
         Workload::Static.check(&route.get("/").await?, 1, None)?;
     }
 
-    let (place, target) = match backend {
-        Backend::Host => ("on the host", Some(NO_SLOWER)),
-        Backend::Actor => ("in the actor, the bottleneck", None),
+    let (setting, target) = match backend {
+        Backend::Host => ("backend on the host", Some(NO_SLOWER)),
+        Backend::Actor => ("backend in the actor, the bottleneck", None),
     };
-    let comparison = |what: &str, unit, target| {
-        Comparison::new(Case::Ingress, format!("{what}; backend {place}"), unit, "nginx", target)
-    };
-    let mut rate =
-        comparison(&format!("rate at {} connections", BUSY.connections), Unit::RequestsPerSecond, target);
-    let mut cpu = comparison("proxy CPU per request", Unit::Microseconds, Some(NO_SLOWER));
-    let mut latency = comparison("latency at one connection", Unit::Microseconds, target);
-    let mut bulk = comparison("bulk download", Unit::MebibytesPerSecond, target);
-    for _ in 0..bench.samples(3) {
-        type Side = fn(&mut Comparison) -> &mut Vec<Sample>;
-        let sides: [(Side, &Route, Option<&Child>); 3] = [
-            (|comparison| &mut comparison.hibernal, &gateway, Some(&server.process)),
-            (|comparison| &mut comparison.baseline, &proxied, Some(&proxy)),
-            (|comparison| &mut comparison.direct, &direct, None),
-        ];
-        for (side, route, proxy) in sides {
-            let sample = bench.settle().await?;
-            let cpu_before = proxy.map(cpu_time).transpose()?;
-            let totals = BUSY.apply(route, bench.scratch.root()).await?;
-            if let Some((proxy, before)) = proxy.zip(cpu_before) {
-                let value = (cpu_time(proxy)? - before).as_secs_f64() * 1e6 / totals.requests;
-                side(&mut cpu).push(Sample { value, ..sample.clone() });
-            }
-            side(&mut rate).push(Sample { value: totals.requests / totals.seconds, ..sample });
-
-            let sample = bench.settle().await?;
-            let totals = SINGLE.apply(route, bench.scratch.root()).await?;
-            side(&mut latency).push(Sample { value: totals.median_micros, ..sample });
-
-            let sample = bench.settle().await?;
-            let totals = BULK.apply(route, bench.scratch.root()).await?;
-            side(&mut bulk)
-                .push(Sample { value: totals.bytes / totals.seconds / f64::from(1 << 20), ..sample });
-        }
-    }
-    [rate, cpu, latency, bulk].into_iter().try_for_each(|comparison| bench.report.add(comparison))
+    let (hibernal, nginx) = ((&gateway, &server.process), (&proxied, &proxy));
+    let contest = Contest { case: Case::Ingress, setting, target, hibernal, nginx, direct: &direct };
+    contest.run(bench, &[Load::Busy, Load::Single, Load::Bulk]).await
 }
