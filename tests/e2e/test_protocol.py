@@ -10,26 +10,18 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from rig.api import METHODS, Api, ate, ref, refused
+from rig.api import LEGACY_METHODS, METHODS, Api, ate, path_of, ref, refused
 from rig.atespace import Atespace, probe
 from rig.layouts import archive
 from rig.paths import IMAGES
 
 CONTROL = "substrate.ateapi.v1.Control"
-NOT_SERVED = {name for name in METHODS if any(word in name for word in ("Policy", "Jwt"))}
-NEED_NO_FIELD = {name for name in METHODS if name.startswith("List")} | {"RotateSnapshotKey"}
+# Not for the installation's token. tests/security/test_identity.py calls it.
+EGRESS_ONLY = {"MintActorJwt"}
+NEED_NO_FIELD = {name for name in METHODS if name.startswith("List")} | {"RotateSnapshotKey", "SignIn"}
 
 
-def call_raw(api, path, request):
-    """The replies to one request in wire format, whether or not the method streams."""
-    return list(api.channel.stream_stream(path)(iter([request]), timeout=30))
-
-
-def path_of(rpc):
-    return f"/{METHODS[rpc].containing_service.full_name}/{rpc}"
-
-
-def test_every_served_rpc_answers(start_server):
+def test_every_rpc_answers(start_server):
     server = start_server()
     api, space = server.api, Atespace(server, "tour")
     assert api.GetAtespace(atespace={"name": "tour"}) in api.ListAtespaces().atespaces
@@ -59,6 +51,7 @@ def test_every_served_rpc_answers(start_server):
     assert tag in api.ListTags().tags
     assert api.DeleteTag(tag=ref(tag)).metadata.uid == tag.metadata.uid
 
+    tour_security(api, actor)
     assert api.RotateSnapshotKey().rewrapped > 0
     for runtime in api.ListRuntimes().runtimes:
         with refused("FAILED_PRECONDITION"):
@@ -75,23 +68,49 @@ def test_every_served_rpc_answers(start_server):
     assert actor.delete().metadata.uid == actor.uid
     assert api.DeleteActorTemplate(actor_template=ref(template)).metadata.uid == template.metadata.uid
     assert api.DeleteAtespace(atespace={"name": "tour"}).metadata.name == "tour"
-    assert api.called == METHODS.keys() - NOT_SERVED
+    assert api.called == METHODS.keys() - EGRESS_ONLY
 
 
-def test_the_other_rpcs_say_they_are_unimplemented(api):
-    assert len(NOT_SERVED) == 12
-    for rpc in NOT_SERVED:
-        with refused("UNIMPLEMENTED"):
-            getattr(api, rpc)()
+def tour_security(api, actor):
+    """What these calls bring about is in tests/security."""
+    default, space = {"metadata": {"name": "default"}}, {"name": actor.ref["atespace"]}
+    for kind, field, policy, where in [
+        ("ActorEgress", "egress_policy", {"metadata": actor.ref | default["metadata"]}, {"actor": actor.ref}),
+        ("AtespaceAccess", "access_policy", default, {"atespace": space}),
+        ("GlobalAccess", "access_policy", default, {}),
+    ]:
+        for verb in ("Create", "Update"):
+            policy = getattr(api, f"{verb}{kind}Policy")(**{field: policy}, **where)
+        assert getattr(api, f"Get{kind}Policy")(name="default", **where) == policy
+        if where:
+            assert (
+                getattr(api, f"Delete{kind}Policy")(name="default", **where).metadata.uid
+                == policy.metadata.uid
+            )
+
+    secret = api.UpdateSecret(secret=api.CreateSecret(secret={"metadata": actor.ref}, value=b"value"))
+    assert api.GetSecret(secret=ref(secret)) in api.ListSecrets().secrets
+    assert api.DeleteSecret(secret=ref(secret)).metadata.uid == secret.metadata.uid
+
+    assert api.SignIn().global_role == "owner"
+    token = api.CreateToken(user="ada").token
+    assert token in api.ListTokens().tokens
+    assert api.DeleteToken(token=ref(token)).user == "ada"
+    assert actor.name in api.CreateActorLink(actor=actor.ref).link
+    assert api.SetQuota(atespace=space, quota={"actors": 9}).limit == api.GetQuota(atespace=space).limit
+
+    [old] = api.ListSigningKeys(pool="KEY_POOL_JWT").keys
+    assert api.ActivateSigningKey(pool=old.pool, id=api.AddSigningKey(pool=old.pool).id).active
+    assert api.RemoveSigningKey(pool=old.pool, id=old.id).id == old.id
 
 
 @pytest.mark.parametrize("token", [None, "wrong"])
 def test_only_health_is_open_without_the_token(server, token):
     stranger = Api(server.config["api"], server.ca, token)
     reflection = [f"/grpc.reflection.{v}.ServerReflection/ServerReflectionInfo" for v in ("v1", "v1alpha")]
-    for path in [*map(path_of, METHODS), *reflection]:
+    for path in [*map(path_of, [*METHODS.values(), *LEGACY_METHODS.values()]), *reflection]:
         with refused("UNAUTHENTICATED"):
-            call_raw(stranger, path, b"")
+            stranger.raw(path, b"")
     health = health_pb2_grpc.HealthStub(stranger.channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
     assert health.status == health_pb2.HealthCheckResponse.SERVING
 
@@ -120,13 +139,13 @@ def test_reflection_describes_the_api(api):
 
     # The two versions differ only in their package's name.
     request = reflection_pb2.ServerReflectionRequest(list_services="").SerializeToString()
-    [reply] = call_raw(api, "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", request)
+    [reply] = api.raw("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", request)
     assert CONTROL.encode() in reply
 
 
 def test_a_request_encoded_by_hand_is_understood(api):
     # atespace (1) { metadata (1) { name (2): "by-hand" } }
-    [reply] = call_raw(api, path_of("CreateAtespace"), b"\x0a\x0b\x0a\x09\x12\x07by-hand")
+    [reply] = api.raw(path_of(METHODS["CreateAtespace"]), b"\x0a\x0b\x0a\x09\x12\x07by-hand")
     assert reply[:1] == b"\x0a"
     assert reply[2:13] == b"\x12\x07by-hand\x1a\x24"
 
@@ -134,7 +153,7 @@ def test_a_request_encoded_by_hand_is_understood(api):
 def test_unknown_fields_are_refused_at_any_depth(api, space):
     field_99 = b"\x98\x06\x01"
     with refused("INVALID_ARGUMENT", "99"):
-        call_raw(api, path_of("ListAtespaces"), field_99)
+        api.raw(path_of(METHODS["ListAtespaces"]), field_99)
 
     template = ate.ActorTemplate(**space.spec())
     template.containers[0].wakeup_probe.MergeFromString(field_99)
@@ -143,10 +162,10 @@ def test_unknown_fields_are_refused_at_any_depth(api, space):
     assert not api.ListActorTemplates(atespace=space.name).actor_templates
 
 
-@pytest.mark.parametrize("rpc", sorted(METHODS.keys() - NOT_SERVED - NEED_NO_FIELD))
+@pytest.mark.parametrize("rpc", sorted(METHODS.keys() - EGRESS_ONLY - NEED_NO_FIELD))
 def test_an_empty_request_is_invalid(api, rpc):
     with refused("INVALID_ARGUMENT"):
-        call_raw(api, path_of(rpc), b"")
+        api.raw(path_of(METHODS[rpc]), b"")
 
 
 @pytest.mark.parametrize("name", ["", "Upper", "-edge", "a.b", "../up", "x" * 64])
@@ -185,8 +204,6 @@ def test_fields_that_are_not_honoured_are_refused(space):
 
     with refused("INVALID_ARGUMENT", "external"):
         with_volume(external={"template": {"capacity_bytes": 1, "storage_class_name": "fast"}})
-    with refused("INVALID_ARGUMENT", "trust_bundle"):
-        with_volume(system_info={"data_sources": [{"trust_bundle": {"names": ["a"], "path": "a"}}]})
     with refused("INVALID_ARGUMENT", "golden_egress_policy"):
         space.template(golden_egress_policy={"rules": [{"http": {"hostnames": ["a.example"]}}]})
     with refused("INVALID_ARGUMENT", "containers[0].resources"):
