@@ -20,6 +20,7 @@ from google.protobuf.json_format import MessageToJson, ParseDict
 from rig.actor import Actor
 from rig.api import ate, names, policy
 from rig.atespace import SHELL, unique
+from rig.cli import assert_failed, started, table, try_it
 from rig.layouts import derive
 from rig.paths import BINARY, IMAGES
 from rig.runsc import GatedRunsc
@@ -31,37 +32,8 @@ STATIC = IMAGES / "static"
 SERVE_SHELL = ["--", "/bin/sh", "-c", SHELL, "shell", ""]
 
 
-def table(done):
-    """Rows by column name. Cells are cut where the header's columns start, so they must line up."""
-    header, *rows = done.stdout.splitlines()
-    columns = {match[0]: match.start() for match in re.finditer(r"\S+( \S+)*", header)}
-    ends = [*list(columns.values())[1:], None]
-    return [
-        {name: row[start:end].strip() for (name, start), end in zip(columns.items(), ends, strict=True)}
-        for row in rows
-    ]
-
-
 def manifest(spec):
     return MessageToJson(ate.ActorTemplate(**spec))
-
-
-def assert_failed(done, *phrases, status=1):
-    assert (done.returncode, done.stdout) == (status, ""), done.stderr
-    for phrase in phrases:
-        assert phrase in done.stderr
-
-
-@contextlib.contextmanager
-def started(server, *words, **options):
-    """A verb that runs until the block ends."""
-    with subprocess.Popen(
-        [BINARY, *words], env=server.env, stdout=subprocess.PIPE, text=True, **options
-    ) as verb:
-        try:
-            yield verb
-        finally:
-            verb.kill()
 
 
 def on_a_terminal(server, *words):
@@ -576,12 +548,6 @@ def find(space, name):
 
 def templates(space):
     return list(space.server.api.ListActorTemplates(atespace=space.name).actor_templates)
-
-
-def try_it(done):
-    """Runs the command that `run` suggests."""
-    command = done.stderr.partition("Try it: ")[2]
-    return subprocess.check_output(command, shell=True, env=os.environ | {"no_proxy": "*"}, text=True)
 
 
 def test_run_prints_a_url_and_a_command_that_works(server):

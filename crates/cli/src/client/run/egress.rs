@@ -184,3 +184,19 @@ fn host_and_port(text: &str) -> Result<(String, Option<u16>)> {
     let port = port.map(|port| port.parse::<NonZeroU16>().ok().context("a port is a number from 1 to 65535"));
     Ok((host.to_ascii_lowercase(), port.transpose()?.map(NonZeroU16::get)))
 }
+
+#[cfg(test)]
+mod tests {
+    use hibernal_api::names::Label;
+
+    use super::*;
+
+    #[test]
+    fn each_actor_and_variable_has_a_secret_of_its_own() {
+        let name =
+            |actor: &str, variable| secret_name(&format!("demo/{actor}").parse().unwrap(), variable).name;
+        assert_ne!(name("a", "B_KEY"), name("a-b", "KEY"));
+        assert_ne!(name("a", "KEY"), name("a", "key"));
+        name(&"a".repeat(63), "_KEY_").parse::<Label>().unwrap();
+    }
+}

@@ -3,21 +3,21 @@
 use anyhow::Result;
 use hibernal_api::names::ActorKey;
 
-use crate::client::config::given;
-use crate::client::{Connection, tls};
+use crate::client::Connection;
+use crate::client::config::{ClientConfig, given};
 
 pub async fn curl(api: &Connection, actor: &ActorKey, port: u16, url: &str, public: bool) -> Result<String> {
     let (config, parsed) = (api.config(), url.parse::<http::Uri>()?);
+    let host = parsed.host().unwrap_or_default();
     let is_tls = parsed.scheme_str() == Some("https");
     // No certificate covers every name under localhost, so there the headers pick the actor.
-    let by_headers = is_tls && parsed.host().is_some_and(|host| host.ends_with(".localhost"));
+    let by_headers = is_tls && host.ends_with(".localhost");
     let mut line = "curl".to_owned();
     if by_headers {
         line += &format!(" -H 'ate-target-actor: {actor}' -H 'hibernal-port: {port}'");
     }
-    // The installation's own CA does not vouch for the operator's domain.
     if let Some(file) = given(&config.ca_file)
-        && (by_headers || is_tls && config.server_name != tls::API_NAME)
+        && (by_headers || is_tls && ca_vouches_for(config, host).await)
     {
         line += &format!(" --cacert {}", quoted(file));
     }
@@ -28,6 +28,12 @@ pub async fn curl(api: &Connection, actor: &ActorKey, port: u16, url: &str, publ
         None => format!(" --cert {}", quoted(&config.cert_file)),
     };
     Ok(format!("{line} {}", if by_headers { api.gateway().await?.to_string() } else { url.into() }))
+}
+
+/// An actor's host name may have the installation's certificate or the operator's. The API shows the same.
+async fn ca_vouches_for(config: &ClientConfig, host: &str) -> bool {
+    let probe = ClientConfig { server_name: host.into(), token_file: Default::default(), ..config.clone() };
+    Connection::open(&probe).await.is_ok()
 }
 
 /// As one word for a POSIX shell.

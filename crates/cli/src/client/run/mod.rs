@@ -79,7 +79,8 @@ pub async fn run(api: &Connection, args: RunArgs, output: Output) -> Result<()> 
 
     let entry = api.create_link(&actor.to_ref(), port.unwrap_or(80), None, String::new()).await?;
     output.print(&running, || format!("{}\n", entry.url))?;
-    if unless(Code::NotFound, api.egress_policy(&actor.to_ref()).await)?.is_some() {
+    if !egress.rules.is_empty() && unless(Code::NotFound, api.egress_policy(&actor.to_ref()).await)?.is_some()
+    {
         note(format_args!(
             "warning: the actor has its own egress policy, which hides --allow and --secret. To remove it: \
              hibernal delete egress-policy {} -a {}",
