@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import socket
+import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
@@ -93,14 +94,23 @@ def credential_config(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, ca, company_ca, google, credential_config, server_log):
+def in_memory(tmp_path_factory):
+    """For servers that unpack the `clients` image, whose 20,000 files a disk is slow to sync and delete."""
+    directory = tmp_path_factory.mktemp("memory")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory], check=True)
+    yield directory
+    subprocess.run(["umount", "--lazy", directory], check=True)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, in_memory, ca, company_ca, google, credential_config, server_log):
     """The server that tests share. They must not stop it or change its worker."""
     flags = ["--egress-ca-file", company_ca.file, "--credential-config", credential_config.file]
-    env = {"SSL_CERT_FILE": str(ca.file), "GOOGLE_APPLICATION_CREDENTIALS": str(google.key_file)}
-    data_dir = tmp_path_factory.mktemp("shared") / "data"
+    env = {"SSL_CERT_FILE": str(ca.file), "SSL_CERT_DIR": str(tmp_path_factory.mktemp("no-roots"))}
+    env["GOOGLE_APPLICATION_CREDENTIALS"] = str(google.key_file)
     with (
         server_log.open("a") as log,
-        Server(data_dir, *flags, "--preview", "GoldenEgressPolicy", env=env, log=log) as server,
+        Server(in_memory / "shared", *flags, "--preview", "GoldenEgressPolicy", env=env, log=log) as server,
     ):
         server.start()
         yield server
@@ -141,13 +151,13 @@ def new_agent(server, clients_template):
 
 
 @pytest.fixture(scope="session")
-def lax_server(tmp_path_factory, ca):
+def lax_server(in_memory, ca):
     """A second server, with every range open. Tests may restart it and rotate its keys."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         connect_port = free.getsockname()[1]
     flags = ["--egress-allow-private", "0.0.0.0/0", "--egress-allow-private", "::/0"]
     flags += ["--egress-ca-file", ca.file, "--connect-addr", f"127.0.0.1:{connect_port}"]
-    with Server(tmp_path_factory.mktemp("lax") / "data", *flags) as server:
+    with Server(in_memory / "lax", *flags) as server:
         server.connect_port = connect_port
         server.start()
         yield server

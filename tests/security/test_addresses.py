@@ -14,16 +14,17 @@ NEVER = ["169.254.169.254", "169.254.170.2", "100.100.100.200", "168.63.129.16"]
 
 
 @pytest.fixture(scope="module")
-def sites(internet):
-    """By address. Each would answer, were it dialled."""
+def forbidden_sites(internet):
     beyond = [internet.site(address=address) for address in PRIVATE + NEVER]
     return {site.address: site for site in [*beyond, *map(internet.site_on_node, ON_NODE)]}
 
 
-@pytest.fixture(autouse=True)
-def _forget_connections(sites):
-    for site in sites.values():
+@pytest.fixture
+def sites(forbidden_sites):
+    """By address. Each would answer, were it dialled."""
+    for site in forbidden_sites.values():
         site.connections.clear()
+    return forbidden_sites
 
 
 def dialled(sites):
@@ -73,7 +74,10 @@ def test_a_refusal_names_the_host(agent, sites):
 
 def test_the_rule_for_everything_does_not_open_them(agent, sites, site):
     agent.allow(EVERYTHING)
-    hosts = [host for it in sites.values() for host in (it.name, it.address)]
+    # A loopback address would be the actor's own.
+    hosts = [
+        host for it in sites.values() for host in (it.name, it.address) if not it.address.startswith("127.")
+    ]
     found = outcomes(agent, [f"http://{host}" for host in [site.address, *hosts]])
     assert [url for url, status in found.items() if status not in (0, 403)] == [f"http://{site.address}"]
     assert dialled(sites) == []

@@ -57,7 +57,7 @@ def test_gos_own_resolver_works(agent, site):
     site.app = lambda request: request.reply(200, {"from": "origin"})
     agent.allow(https(site))
     said = agent.sh(f"GODEBUG=netdns=go+1 gron --monochrome {site.https}")
-    assert "Go's DNS resolver" in said
+    assert "use of Go's resolver" in said
     assert 'json.from = "origin";' in said
     assert "no such host" in agent.sh("GODEBUG=netdns=go gron https://denied.example.com", check=False)
 

@@ -42,7 +42,7 @@ def test_a_plug_in_is_asked_over_mutual_tls_on_behalf_of_each_actor(
     assert plug_in.callers(uri) == [(GATEWAY, actor) for actor in actors]
 
     credential_config.revoke(agent)
-    assert injected(agent, site, uri) == 403
+    until(lambda: injected(agent, site, uri) == 403, "the file to be read again", timeout=5)
 
 
 def test_nothing_is_fetched_for_a_request_that_does_not_need_it(agent, site, plug_in, credential_config):

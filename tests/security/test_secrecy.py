@@ -10,7 +10,6 @@ import secrets
 from pathlib import Path
 
 from rig.egress import bearer, http, https, store_secret
-from rig.snapshots import file_sizes
 
 BLOCK, OVERLAP = 8 << 20, 256
 
@@ -29,6 +28,12 @@ def contents(*paths):
                 start = os.lseek(file.fileno(), end, os.SEEK_DATA)
                 end = os.lseek(file.fileno(), start, os.SEEK_HOLE)
                 yield from blocks(file, start, end)
+
+
+def written_files(server):
+    """All but the images and programs that it was given. Links and devices lead elsewhere."""
+    parts = [it for it in server.data_dir.iterdir() if it.name not in ("images", "runtimes")]
+    return [it for part in parts for it in (part, *part.rglob("*")) if it.is_file() and not it.is_symlink()]
 
 
 def application_memory(actor):
@@ -85,6 +90,6 @@ def test_an_injected_secret_is_in_no_memory_snapshot_file_or_log(
     agent.audited("allow https")
     for source, control in [("CONTAINERS", placeholder), ("EGRESS", "injected="), ("LIFECYCLE", None)]:
         assert_clean(source, [agent.logs(source=f"LOG_SOURCE_{source}").encode()], control)
-    assert_clean("the server's log", contents(server_log), agent.name)
+    assert_clean("the server's log", contents(server_log), server.config["api"])
     assert_clean("the database", contents(*server.data_dir.glob("*.db*")), "well-kept")
-    assert_clean("the data directory", contents(*file_sizes(server.data_dir)), in_a_file)
+    assert_clean("the data directory", contents(*written_files(server)), in_a_file)

@@ -146,7 +146,9 @@ class GoogleStandIn:
 
     def _exchange(self, request):
         form = parse_qs(request.body.decode())
-        claims = jwt.decode(form["assertion"][0], self._key.public_key(), ["RS256"], audience=TOKEN_URI)
+        # `sub` is optional, and the server's library sends it as null.
+        checks = {"audience": TOKEN_URI, "options": {"verify_sub": False}}
+        claims = jwt.decode(form["assertion"][0], self._key.public_key(), ["RS256"], **checks)
         assert form["grant_type"] == ["urn:ietf:params:oauth:grant-type:jwt-bearer"]
         assert (claims["iss"], SCOPE in claims["scope"].split()) == (SERVER_ACCOUNT, True)
         request.reply(200, self._oauth_reply(SERVER_ACCOUNT, 3599))
