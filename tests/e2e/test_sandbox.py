@@ -11,6 +11,7 @@ import pytest
 from rig import footprint
 from rig.api import ate
 from rig.atespace import MIB, MOUNTS, SHELL, VOLUMES
+from rig.waiting import until
 
 CHOWN, KILL, NET_RAW, SYS_ADMIN = (1 << bit for bit in (0, 5, 13, 21))
 # Reserved for documentation, and given to the tests' own loopback below.
@@ -143,13 +144,15 @@ def outside():
     subprocess.run(["ip", "address", "delete", f"{OUTSIDE}/32", "dev", "lo"], check=True)
 
 
-def test_nothing_gets_out(actor, outside):
+def test_nothing_gets_out_without_a_policy(actor, outside):
     port = outside[0].getsockname()[1]
     for put_away in (actor.suspend, lambda: actor.suspend_to("LOCAL"), actor.suspend):
-        assert "refused" in actor.sh(f"echo hello | nc -w 5 {OUTSIDE} {port}", check=False)
+        # The egress gateway accepts it, and closes it with no data.
+        assert actor.sh(f"echo hello | nc -w 5 {OUTSIDE} {port} 2>&-", check=False) == ""
         actor.sh(f"timeout 0.3 tftp -g -r hello -l /dev/null {OUTSIDE} {port}", check=False)
         put_away()
     assert select.select(outside, [], [], 0)[0] == []
+    until(lambda: f"deny tcp {OUTSIDE}:{port}" in actor.logs(source="LOG_SOURCE_EGRESS"), "the audit line")
 
     # The same sockets do hear a sender that is not in a sandbox.
     with socket.create_connection((OUTSIDE, port)), socket.socket(type=socket.SOCK_DGRAM) as sender:
