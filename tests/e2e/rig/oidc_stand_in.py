@@ -30,9 +30,8 @@ class OidcStandIn(ThreadingHTTPServer):
     def __init__(self, authority, algorithm="RS256", discovery_token=None):
         super().__init__(("127.0.0.1", 0), Endpoints)
         self.authority = authority
-        self.socket = authority.issue("localhost").server_context().wrap_socket(
-            self.socket, server_side=True, do_handshake_on_connect=False
-        )
+        tls = authority.issue("localhost").server_context()
+        self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.url = f"https://localhost:{self.server_port}"
         self.discovery_token = discovery_token
         # Each published key's algorithm and private half, by id. The last one signs.
