@@ -32,7 +32,9 @@ impl Contest<'_> {
         for &load in loads {
             let (what, unit) = load.figure(bench);
             let mut figure = self.comparison(&what, unit, self.target);
-            let mut cpu = self.comparison("proxy CPU per request", Unit::Microseconds, Some(NO_SLOWER));
+            let cpu_figure = load.cpu_figure();
+            let mut cpu =
+                self.comparison(cpu_figure.unwrap_or_default(), Unit::Microseconds, Some(NO_SLOWER));
             for _ in 0..bench.samples(3) {
                 let sides = [
                     (self.hibernal.0, &mut figure.hibernal, Some((self.hibernal.1, &mut cpu.hibernal))),
@@ -45,7 +47,7 @@ impl Contest<'_> {
                 stream::iter(turns).buffered(at_once).try_collect::<()>().await?;
             }
             bench.report.add(figure)?;
-            if load == Load::Busy {
+            if cpu_figure.is_some() {
                 bench.report.add(cpu)?;
             }
         }

@@ -10,7 +10,6 @@ use crate::bench::processes::{command, output};
 use crate::bench::report::Unit;
 use crate::bench::{Bench, machine};
 
-const DURATION: &str = "1s";
 /// Runs only at the start and the end, so it costs the requests nothing. It sends the URL's name to `address`.
 const SCRIPT: &str = r#"
 local lookup = wrk.lookup
@@ -66,6 +65,15 @@ impl Load {
         }
     }
 
+    /// What the proxy's CPU time under it is called, if that is worth a figure.
+    pub fn cpu_figure(self) -> Option<&'static str> {
+        match self {
+            Self::Busy => Some("proxy CPU per request"),
+            Self::Reconnecting => Some("proxy CPU per new connection"),
+            Self::Single | Self::Bulk => None,
+        }
+    }
+
     pub fn value(self, totals: &Totals) -> f64 {
         match self {
             Self::Busy | Self::Reconnecting => totals.requests / totals.seconds,
@@ -82,10 +90,13 @@ impl Load {
         let scheme = if tls.is_some() { "https" } else { "http" };
         let path = if self == Self::Bulk { "/bulk" } else { "/" };
         let url = format!("{scheme}://{HOST}:{}{path}", address.port());
+        // A run includes its handshakes, which would be much of one second, and CPU time comes in ticks.
+        let duration =
+            if self.cpu_figure().is_some() && tls.is_some() { bench.size("5s", "1s") } else { "1s" };
         // The other cores are for the proxy and the server.
         let threads = (machine::cores() / 3).clamp(1, self.connections(bench));
         let mut wrk = command("wrk");
-        wrk.args(["--duration", DURATION, "--timeout", "10s", "--script"]).arg(script);
+        wrk.args(["--duration", duration, "--timeout", "10s", "--script"]).arg(script);
         wrk.args([format!("--threads={threads}"), format!("--connections={}", self.connections(bench))]);
         wrk.args((self == Self::Reconnecting).then_some("--header=Connection: close"));
         wrk.args(route.headers.iter().map(|(name, value)| format!("--header={name}: {value}")));
