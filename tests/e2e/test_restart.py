@@ -39,6 +39,19 @@ def test_a_stopped_server_keeps_its_actors_and_credentials(start_server, how):
     assert new.status.last_wake.fidelity == ate.SNAPSHOT_FIDELITY_MEMORY
 
 
+def test_memory_that_is_still_loading_from_packs_survives_a_kill(start_server):
+    server = start_server()
+    actor = server.shared.actor()
+    actor.fill(48)
+    before = actor.ballast()
+    actor.suspend_to("PACKED")
+    snapshot = actor.resume().actor.status.snapshots[-1].uuid
+    server.kill()
+    assert not (server.data_dir / f"cache/plain/{snapshot}.memory").exists(), "the image was written out"
+    server.start()
+    assert actor.ballast() == before
+
+
 def test_running_actors_are_adopted_after_a_kill(start_server):
     server = start_server()
     space = server.shared

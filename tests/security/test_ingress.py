@@ -478,6 +478,18 @@ def test_host_names_under_the_domain_pick_the_actor_and_port(hosted, app, ca, co
             assert ask(host) == 404, host
 
 
+def test_a_page_cannot_steer_a_browsers_certificate_to_another_actor_or_port(hosted, app, ca, company_ca):
+    with Browser(hosted, trusting(ca.pem, company_ca.issue(LISTED))) as browser:
+
+        def fetch(host, headers):
+            headers |= {"sec-fetch-site": "same-origin"}
+            return browser.get(f"https://{host}.{DOMAIN}/readyz", headers=headers).status_code
+
+        assert fetch("app--shared", {}) == 200
+        assert fetch("other--shared", dict(app.target)) == 403
+        assert fetch("app--shared", {"hibernal-port": "8080"}) == 403
+
+
 def test_the_operators_certificate_is_for_outside_names_and_is_reloaded(hosted, certificate_files, ca):
     def shown(port, name, root):
         with trusting(root).wrap_socket(socket.socket(), server_hostname=name) as stream:

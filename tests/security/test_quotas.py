@@ -63,6 +63,12 @@ def test_actors_are_counted_at_create_and_fork(server, api, space):
     assert used(space).actors == 3
 
 
+def test_an_actor_that_is_named_like_a_golden_one_counts_too(space):
+    template = space.template(golden=False)
+    space.actor(template, template.metadata.uid)
+    assert used(space).actors == 1
+
+
 def test_concurrent_creates_and_forks_fill_the_quota_exactly(api, space, background):
     limit(space, actors=9)
     sources = [space.actor() for _ in range(4)]

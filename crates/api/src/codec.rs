@@ -4,13 +4,19 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 
-use prost::{Message, Name, bytes::Buf, bytes::Bytes};
-use prost_reflect::{DynamicMessage, Kind, Value};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use prost::{DecodeError, Message, Name, bytes::Buf, bytes::Bytes};
+use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, Value};
 use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic_prost::ProstEncoder;
 
 use crate::proto::descriptor;
+
+/// Above those of the largest policies that validation allows.
+const MOST_VALUES: usize = 200_000;
+/// No message nests this deep.
+const DEEPEST: u8 = 16;
 
 tokio::task_local! {
     static DEFERRED: Cell<Deferred>;
@@ -85,6 +91,9 @@ impl<Reply, Request: Name + Default> Decoder for StrictCodec<Reply, Request> {
 /// Both passes read from `Bytes`, so `bytes` fields are shared with the input, not copied.
 fn decode_strictly<M: Name + Default>(wire: Bytes) -> Result<M, Status> {
     let malformed = |error| Status::invalid_argument(format!("malformed {}: {error}", M::NAME));
+    if count_values(&descriptor::<M>(), &wire, DEEPEST).map_err(malformed)? > MOST_VALUES {
+        return Err(Status::invalid_argument(format!("{}: holds over {MOST_VALUES} values", M::NAME)));
+    }
     let message = DynamicMessage::decode(descriptor::<M>(), wire.clone()).map_err(malformed)?;
     if let Some(Unknown { path, what }) = first_unknown(&message) {
         let path = path.strip_prefix('.').unwrap_or(M::NAME);
@@ -92,6 +101,28 @@ fn decode_strictly<M: Name + Default>(wire: Bytes) -> Result<M, Status> {
         defer(Status::invalid_argument(problem))?;
     }
     M::decode(wire).map_err(malformed)
+}
+
+/// Without building any, since two bytes on the wire can stand for hundreds in memory.
+fn count_values(message: &MessageDescriptor, mut wire: &[u8], depth: u8) -> Result<usize, DecodeError> {
+    let mut count = 0;
+    while !wire.is_empty() && count <= MOST_VALUES {
+        let (number, wire_type) = decode_key(&mut wire)?;
+        let mut value = wire;
+        skip_field(wire_type, number, &mut wire, DecodeContext::default())?;
+        value = &value[..value.len() - wire.len()];
+        count += 1 + match (message.get_field(number).map(|field| field.kind()), wire_type) {
+            (Some(Kind::Message(inner)), WireType::LengthDelimited) if depth > 0 => {
+                decode_varint(&mut value)?;
+                count_values(&inner, value, depth - 1)?
+            }
+            (Some(Kind::String | Kind::Bytes) | None, WireType::LengthDelimited) => 0,
+            // Packed numbers, or a group.
+            (_, WireType::LengthDelimited | WireType::StartGroup) => value.len(),
+            _ => 0,
+        };
+    }
+    Ok(count)
 }
 
 struct Unknown {
@@ -164,6 +195,16 @@ mod tests {
         assert!(refusal(nested(1, &nested(5, &[2 << 3, 9]))).starts_with(
             "actor_template.snapshot_config.preferred_fidelity: unknown SnapshotFidelity number 9"
         ));
+    }
+
+    #[test]
+    fn a_flood_of_empty_values_is_refused_before_it_is_built() {
+        let containers = vec![ate::Container::default(); MOST_VALUES];
+        let actor_template = Some(ate::ActorTemplate { containers, ..Default::default() });
+        assert!(
+            refusal(ate::CreateActorTemplateRequest { actor_template }.encode_to_vec())
+                .contains("holds over")
+        );
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //! checked is the one that is dialled, so a name gains nothing by changing its answer.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -53,18 +53,19 @@ pub struct Addresses {
 impl Address {
     pub fn new(ip: IpAddr) -> Self {
         let ip = ip.to_canonical();
-        let any: IpAddr =
-            if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        // The route to an address of this machine starts at that address. Nothing is sent. In doubt, it is one.
-        let is_foreign = match UdpSocket::bind((any, 0)) {
-            Ok(probe) => probe
-                .connect((ip, 1))
-                .and_then(|()| probe.local_addr())
-                .ok()
-                .is_none_or(|from| from.ip() != ip),
-            Err(_) => false,
-        };
-        Self { ip, is_own: ip.is_loopback() || !is_foreign }
+        Self { ip, is_own: is_own(carried(ip).map_or(ip, IpAddr::V4)) }
+    }
+}
+
+/// Whether the kernel would send to `ip` from `ip`. Nothing is sent, and in doubt the answer is yes.
+fn is_own(ip: IpAddr) -> bool {
+    // A host may be set to bind any address. IPv4 then finds no route from it, and IPv6 must pick for itself.
+    let from = if ip.is_ipv4() { ip } else { Ipv6Addr::UNSPECIFIED.into() };
+    match UdpSocket::bind((from, 0)) {
+        Ok(probe) => {
+            probe.connect((ip, 1)).and_then(|()| probe.local_addr()).is_ok_and(|from| from.ip() == ip)
+        }
+        Err(error) => error.kind() != io::ErrorKind::AddrNotAvailable && ip.is_ipv4(),
     }
 }
 
@@ -94,9 +95,11 @@ impl State {
     /// IPv4 first, since a node's IPv6 route is more often broken.
     pub async fn resolve(&self, name: &str) -> Result<Arc<[Address]>, Refusal> {
         let look_up = async || {
-            let _turn = self.lookups.acquire().await;
-            let found = tokio::net::lookup_host((name, 0)).await?;
-            let mut addresses: Vec<_> = found.map(|found| Address::new(found.ip())).collect();
+            let (turn, name) = (self.lookups.clone().acquire_owned().await, name.to_owned());
+            // The turn goes with the thread, which a cancelled request does not stop.
+            let found =
+                tokio::task::spawn_blocking(move || (name, 0).to_socket_addrs().inspect(|_| drop(turn)));
+            let mut addresses: Vec<_> = found.await??.map(|found| Address::new(found.ip())).collect();
             addresses.sort_by_key(|address| address.ip.is_ipv6());
             io::Result::Ok((addresses.into(), Epoch::default().validity(BRIEFLY)))
         };
@@ -105,12 +108,14 @@ impl State {
     }
 
     pub async fn connect(&self, addresses: &[Address], port: u16) -> Result<Socket, Refusal> {
+        let crowded = |_| Refusal::unavailable("the actor has too many connections open");
+        let slot = self.links.clone().try_acquire_owned().map_err(crowded)?;
         let (mut refusal, mut tried) = (Refusal::unavailable("it has no address"), 0);
         for address in addresses {
             match self.egress.addresses.check(*address, port) {
                 Err(forbidden) if tried == 0 => refusal = forbidden,
                 Ok(()) if tried < MOST_TRIED => match dial((address.ip, port).into()).await {
-                    Ok(stream) => return Ok(Socket::reset_by(stream, self.gate.clone())),
+                    Ok(stream) => return Ok(Socket::behind(stream, self.gate.clone(), slot)),
                     Err(error) => {
                         (refusal, tried) =
                             (Refusal::unavailable(format!("cannot connect: {error}")), tried + 1)

@@ -1,5 +1,6 @@
 //! Telling what an actor's connection is, and for which name.
 
+use std::fmt::Display;
 use std::io::{self, Cursor};
 use std::net::{SocketAddr, SocketAddrV4};
 use std::rc::Rc;
@@ -7,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_api::egress::Protocol;
-use hibernal_proxy::{Refusal, Socket, read_ahead};
+use hibernal_proxy::{Socket, read_ahead};
 use rustls::server::{Accepted, Acceptor};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::StartHandshake;
 
@@ -37,15 +39,19 @@ pub async fn serve(
     worker: Rc<Worker>,
     exit: &Arc<State>,
     stream: std::net::TcpStream,
+    slot: OwnedSemaphorePermit,
     resolver: SocketAddr,
 ) -> io::Result<()> {
     let SocketAddr::V4(to) = stream.local_addr()? else { return Ok(()) };
-    let mut client = Socket::reset_by(TcpStream::from_std(stream)?, exit.gate.clone());
+    let mut client = Socket::behind(TcpStream::from_std(stream)?, exit.gate.clone(), slot);
     if SocketAddr::V4(to) == resolver {
         return Box::pin(dns::serve_stream(exit, client)).await;
     }
-    let deny = |refusal: Refusal| exit.audit.deny(format_args!("tcp {to}"), &refusal);
-    let Ok((policy, _)) = exit.policy().await.map_err(deny) else { return Ok(()) };
+    let deny =
+        |host: &dyn Display, refusal| exit.audit.deny(format_args!("tcp {host}:{}", to.port()), &refusal);
+    let Ok((policy, _)) = exit.policy().await.map_err(|refusal| deny(to.ip(), refusal)) else {
+        return Ok(());
+    };
     let tcp_name =
         policy.tcp_name(*to.ip()).filter(|name| policy.decide(name, to.port(), &[Protocol::Tcp]).is_ok());
     if let Some(name) = tcp_name {
@@ -63,7 +69,10 @@ pub async fn serve(
             let stream = tokio::io::join(Cursor::new(first).chain(reader), writer);
             Box::pin(Session::new(worker, exit.clone(), to.port(), None).serve(stream)).await;
         }
-        _ => deny(forbidden("it is neither HTTP nor TLS, and no tcp rule allows it")),
+        _ => {
+            let host = policy.likely_name(*to.ip()).map_or_else(|| to.ip().to_string(), String::from);
+            deny(&host, forbidden("it is neither HTTP nor TLS, and no tcp rule allows it"));
+        }
     }
     Ok(())
 }

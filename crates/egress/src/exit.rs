@@ -21,6 +21,8 @@ use crate::{Egress, connection, dns};
 
 /// More wait in the listener's queue.
 const MOST_CONNECTIONS: usize = 1024;
+/// To origins, idle ones too. One HTTP/2 connection can need many.
+const MOST_LINKS: usize = 2 * MOST_CONNECTIONS;
 /// Each takes a thread for as long as the name's servers like.
 const MOST_LOOKUPS: usize = 8;
 const MOST_CREDENTIALS: usize = 256;
@@ -47,7 +49,10 @@ pub(crate) struct State {
     /// A pass is out for each request and each relayed connection.
     pub gate: Arc<Gate>,
     pub audit: Audit,
-    pub lookups: Semaphore,
+    pub lookups: Arc<Semaphore>,
+    pub links: Arc<Semaphore>,
+    /// So that a large policy is fetched once for all who miss it.
+    policy_turn: tokio::sync::Mutex<()>,
     policy: Cached<(), Arc<Policy>>,
     credentials: Cached<Vec<u8>, HeaderValue>,
 }
@@ -65,7 +70,9 @@ impl Egress {
             actor,
             gate: Arc::default(),
             audit: Audit::new(log),
-            lookups: Semaphore::new(MOST_LOOKUPS),
+            lookups: Arc::new(Semaphore::new(MOST_LOOKUPS)),
+            links: Arc::new(Semaphore::new(MOST_LINKS)),
+            policy_turn: Default::default(),
             policy: Cached::new(1),
             credentials: Cached::new(MOST_CREDENTIALS),
         });
@@ -115,8 +122,7 @@ async fn listen(state: &Arc<State>, mut sockets: Sockets) -> io::Result<()> {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let (stream, exit) = (acceptor.next().await, state.clone());
             state.egress.threads.spawn(async move |worker| {
-                let _slot = slot;
-                exit.gate.unless_cut(connection::serve(worker, &exit, stream, resolver)).await
+                exit.gate.unless_cut(connection::serve(worker, &exit, stream, slot, resolver)).await
             });
         }
     };
@@ -133,6 +139,7 @@ impl State {
             let (rules, validity) = self.egress.authority().await.rules(&self.actor).await?;
             Ok((Arc::new(Policy::new(&rules)), validity))
         };
+        let _turn = self.policy_turn.lock().await;
         self.policy.get_or(&(), fetch).await.map_err(|status| refusal("its policy", &status))
     }
 

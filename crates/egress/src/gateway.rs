@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hibernal_api::egress::Authority;
-use hibernal_proxy::{Pools, Thread, Threads};
+use hibernal_proxy::{Http2Limits, Pools, Thread, Threads};
 use ipnet::IpNet;
 use rustls::pki_types::CertificateDer;
 use tokio::sync::SetOnce;
@@ -13,6 +13,9 @@ use tokio::sync::SetOnce;
 use crate::addresses::Addresses;
 use crate::origins::Origins;
 use crate::tls::Tls;
+
+/// Small, since they take the server's memory and not the actor's.
+const HTTP2: Http2Limits = Http2Limits { streams: 128, windows: 1 };
 
 pub struct Config {
     /// The ranges that are open although they are not public.
@@ -41,7 +44,7 @@ impl Egress {
             tls: Tls::new(config.more_roots)?,
             addresses: Addresses::new(config.allow_private, config.control_ports),
             authority: SetOnce::new(),
-            threads: Threads::start("egress", |thread| Worker { thread, pools: Rc::default() })?,
+            threads: Threads::start("egress", HTTP2, |thread| Worker { thread, pools: Rc::default() })?,
         }))
     }
 

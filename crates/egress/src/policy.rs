@@ -91,6 +91,12 @@ impl Policy {
         self.tcp_names.get(&address).map(String::as_str)
     }
 
+    /// For the audit log. It may be another name with the same stand-in.
+    pub fn likely_name(&self, address: Ipv4Addr) -> Option<&str> {
+        let is_its = |name: &&str| !name.contains('*') && candidates(STAND_INS, name).next() == Some(address);
+        self.tcp_name(address).or_else(|| self.rules.keys().map(String::as_str).find(is_its))
+    }
+
     /// The closest pattern first.
     fn matches(&self, name: &str) -> impl Iterator<Item = &HashMap<Option<u16>, Arc<Rule>>> {
         let wildcard = name.split_once('.').and_then(|(_, parent)| self.rules.get(&format!("*.{parent}")));

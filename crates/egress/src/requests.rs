@@ -3,13 +3,13 @@
 
 use std::cell::RefCell;
 use std::fmt::Write;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use hibernal_api::cached::{Valid, Validity};
 use hibernal_api::egress::Protocol;
 use hibernal_proxy::headers::{authority, lists, only_value};
-use hibernal_proxy::{Busy, Outgoing, Refusal, Reply, Upload};
+use hibernal_proxy::{Busy, Outgoing, Pool, Refusal, Reply, Upload};
 use http::header::{HOST, UPGRADE};
 use http::request::Parts;
 use http::uri::Authority;
@@ -33,6 +33,7 @@ pub struct Session {
     /// The name in its ClientHello, if it is TLS.
     server_name: Option<String>,
     last: RefCell<Option<Rc<Decision>>>,
+    last_pool: RefCell<Weak<Pool<Origins>>>,
 }
 
 /// Kept, as most connections ask for one host again and again.
@@ -58,7 +59,14 @@ impl Drop for AuditLine<'_> {
 
 impl Session {
     pub fn new(worker: Rc<Worker>, exit: Arc<State>, port: u16, server_name: Option<String>) -> Rc<Self> {
-        Rc::new(Self { worker, exit, port, server_name, last: RefCell::default() })
+        Rc::new(Self {
+            worker,
+            exit,
+            port,
+            server_name,
+            last: RefCell::default(),
+            last_pool: RefCell::default(),
+        })
     }
 
     pub async fn serve(self: Rc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
@@ -110,7 +118,15 @@ impl Session {
         };
         check_kind(head, &decision.rule)?;
 
-        let pass = self.exit.gate.admit().ok_or_else(|| Refusal::unavailable("the actor is stopping"))?;
+        let stopping = || Refusal::unavailable("the actor is stopping");
+        let lease = match self.last_pool.borrow().upgrade().and_then(Pool::admit) {
+            Some(lease) => lease,
+            None => self
+                .worker
+                .pools
+                .lease(self.exit.gate.admit().ok_or_else(stopping)?, || Origins(self.exit.clone())),
+        };
+        self.last_pool.replace(Rc::downgrade(lease.pool()));
         let request = Outgoing::new(head, |_| false)?;
         self.inject(&decision, &mut request.head.headers, line).await?;
         let origin = Origin {
@@ -119,7 +135,6 @@ impl Session {
             is_secure: self.server_name.is_some(),
             as_actor: decision.rule.client_certificate,
         };
-        let lease = self.worker.pools.lease(pass, || Origins(self.exit.clone()));
         request.send(body, lease, origin, &self.worker.thread, busy).await
     }
 

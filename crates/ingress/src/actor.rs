@@ -16,6 +16,7 @@ impl Upstream for Actor {
 
     /// Twice this is under the 5 s after which Node.js and uvicorn close an idle connection.
     const SWEEP_PERIOD: Duration = Duration::from_secs(2);
+    const MOST_IDLE: usize = 1024;
 
     async fn dial(&self, port: &u16, _: Protocol) -> Result<Stream, Refusal> {
         let stream = self.entrance.connect(*port).await.map_err(|error| {

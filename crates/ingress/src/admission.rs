@@ -41,7 +41,8 @@ impl Session {
         };
         let admit = |proof| self.worker.warden.admit(proof, Some((&actor, target.port)));
         let mut admission = admit(self.proof(head)).await;
-        for link in browser::cookies(&head.headers) {
+        let is_secure = !matches!(self.origin, Origin::Listener { is_secure: false, .. });
+        for link in browser::cookies(&head.headers, is_secure) {
             if admission.is_err() {
                 admission = admit(Proof::Link(link)).await;
             }
@@ -50,7 +51,7 @@ impl Session {
         // A browser sends its cookie or certificate whichever page is asking.
         let is_ambient = admission.link_expiry.is_some() || matches!(self.proof(head), Proof::Certificate(_));
         if is_ambient && browser::is_from_another_site(head) {
-            let reason = "this request was made by a page of another host";
+            let reason = "this request was made by a page of another host, actor or port";
             admit(Proof::Nothing).await.map_err(|_| Refusal::new(StatusCode::FORBIDDEN, reason))?;
         }
         if let Some(token) = self.token(head).filter(|_| !is_ambient) {

@@ -50,8 +50,10 @@ pub async fn enter(worker: &Worker, head: &Parts, is_secure: bool) -> Answer {
 }
 
 /// The links that a request carries.
-pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &str> {
-    all_cookies(headers).filter_map(link_in).filter_map(|link| str::from_utf8(link).ok()).take(MOST_COOKIES)
+pub fn cookies(headers: &HeaderMap, is_secure: bool) -> impl Iterator<Item = &str> {
+    let ours =
+        all_cookies(headers).filter(move |cookie| !is_secure || cookie.starts_with(HOST_ONLY.as_bytes()));
+    ours.filter_map(|cookie| str::from_utf8(link_in(cookie)?).ok()).take(MOST_COOKIES)
 }
 
 /// An actor that saw its link could hand it to anyone.
@@ -72,6 +74,8 @@ pub fn is_from_another_site(head: &Parts) -> bool {
     let is_navigation =
         head.method == Method::GET && value(&FETCH_DESTINATION).is_none_or(|it| it == "document");
     match value(&FETCH_SITE) {
+        // A page could name another actor, or another port, in a request to its own host.
+        Some(_) if head.headers.keys().any(target::is_gateways) => true,
         Some("same-origin" | "none") => false,
         Some(_) if !is_navigation || value(&FETCH_MODE) != Some("navigate") => true,
         _ => only_value(&head.headers, &ORIGIN).is_some_and(|origin| !is_own(origin)),

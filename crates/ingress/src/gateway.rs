@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use hibernal_api::access::Warden;
 use hibernal_api::entrance::{Directory, Waker};
-use hibernal_proxy::{Pools, Thread, Threads};
+use hibernal_proxy::{Http2Limits, Pools, Thread, Threads};
 
 use crate::accept;
 use crate::actor::Actor;
 use crate::parking::Lot;
+
+/// The windows leave room for other streams while a few uploads are parked or slow.
+const HTTP2: Http2Limits = Http2Limits { streams: 1024, windows: 16 };
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -70,7 +73,7 @@ impl Gateway {
         let caller = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
         let (lot, domain) = (Lot::new(&config, directory, waker, caller), config.domain);
         let worker = move |thread| Worker { thread, pools: Rc::default(), domain, warden, lot };
-        let gateway = Self(Threads::start("ingress", worker)?);
+        let gateway = Self(Threads::start("ingress", HTTP2, worker)?);
         listeners.into_iter().try_for_each(|listener| accept::start(listener, &gateway.0))?;
         Ok(gateway)
     }

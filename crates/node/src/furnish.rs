@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use hibernal_api::ate::{SnapshotFidelity, WakeTier};
 use hibernal_api::node::{Origin, WakeRequest};
 use hibernal_sandbox::Sandbox;
-use hibernal_snapshot::{Pin, Provenance, Stamps};
+use hibernal_snapshot::{Provenance, Stamps};
 use tokio_util::sync::DropGuard;
 use tonic::Status;
 
 use crate::LocalNode;
 use crate::errors::{cancelled, failed};
-use crate::launch::Launch;
+use crate::launch::{Launch, Memory};
 use crate::pool::Kept;
 
 pub struct Furnished {
@@ -27,7 +27,7 @@ pub struct Furnished {
 
 pub struct Start {
     pub launch: Arc<Launch>,
-    pub memory: Option<Pin>,
+    pub memory: Option<Memory>,
     pub turn: DropGuard,
 }
 
@@ -90,7 +90,7 @@ impl LocalNode {
             }
             let files = async { if fits { Ok(None) } else { launch.files().await.map(Some) } };
             let (memory, files) =
-                tokio::try_join!(launch.memory(), files).context("cannot read its snapshot")?;
+                tokio::try_join!(launch.memory(&self.machine), files).context("cannot read its snapshot")?;
             anyhow::Ok((Start { launch, memory, turn: self.machine.turn().await }, files))
         };
         let (start, files) =

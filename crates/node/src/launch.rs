@@ -1,6 +1,7 @@
 //! Everything that one wake needs, resolved, and the steps from that to a running sandbox.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -9,6 +10,7 @@ use hibernal_api::fidelity::Ceiling;
 use hibernal_api::node::{Origin, Template};
 use hibernal_sandbox::{Sandbox, Spec, Tree, Workload, blocking};
 use hibernal_snapshot::tree::Target;
+use hibernal_snapshot::view::View;
 use hibernal_snapshot::{Pin, Provenance, Snapshot, StagedTree, Stamps, TreeSummary};
 
 use crate::fit::Fit;
@@ -36,6 +38,21 @@ pub struct Launch {
 /// The trees of a launch, in its order, ready to unpack.
 #[derive(Clone)]
 pub struct Files(Arc<Vec<StagedTree>>);
+
+/// A directory that `runsc` can restore from.
+pub enum Memory {
+    Image(Pin),
+    View(View),
+}
+
+impl Memory {
+    fn path(&self) -> PathBuf {
+        match self {
+            Self::Image(pin) => pin.path().into(),
+            Self::View(view) => view.path(),
+        }
+    }
+}
 
 impl Launch {
     pub async fn plan(machine: &Arc<Machine>, template: Template, origin: &Origin) -> Result<Arc<Self>> {
@@ -96,9 +113,15 @@ impl Launch {
         self.snapshot.as_ref().map_or(0, Snapshot::fetched_bytes)
     }
 
-    pub async fn memory(&self) -> Result<Option<Pin>> {
+    /// A golden's image is written out, since it is restored again and again.
+    pub async fn memory(&self, machine: &Machine) -> Result<Option<Memory>> {
         let Some(snapshot) = self.with_memory() else { return Ok(None) };
-        Ok(snapshot.memory().await?)
+        if self.owns_roots
+            && let Some(view) = snapshot.view_memory((machine.view_server)()).await?
+        {
+            return Ok(Some(Memory::View(view)));
+        }
+        Ok(snapshot.memory().await?.map(Memory::Image))
     }
 
     pub async fn files(&self) -> Result<Files> {
@@ -141,11 +164,11 @@ impl Launch {
     pub async fn start(
         &self,
         sandbox: &Sandbox,
-        memory: Option<Pin>,
+        memory: Option<Memory>,
         lazily: bool,
     ) -> Result<(), Box<ActorCrash>> {
         let started = match &memory {
-            Some(image) => sandbox.restore(image.path(), lazily).await.context("cannot restore its memory"),
+            Some(image) => sandbox.restore(&image.path(), lazily).await.context("cannot restore its memory"),
             None => sandbox.start(self.workloads.clone()).await.context("cannot start the sandbox"),
         };
         started.map_err(|error| crash::of_start(sandbox, &error))

@@ -36,6 +36,7 @@ use std::time::Duration;
 use anyhow::Result;
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{ActorId, Event};
+pub use hibernal_snapshot::view::serve as serve_view;
 use parking_lot::RwLock;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -57,6 +58,8 @@ pub struct Config {
     pub runsc: PathBuf,
     pub images: hibernal_image::Options,
     pub egress: Arc<hibernal_egress::Egress>,
+    /// A command that runs [`serve_view`] on the arguments that are added to it.
+    pub view_server: fn() -> std::process::Command,
     pub max_actors: usize,
     /// The most that running actors' memory limits may add up to, over the machine's memory.
     pub overcommit: Option<f64>,

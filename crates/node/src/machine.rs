@@ -35,6 +35,7 @@ pub struct Machine {
     pub vault: Arc<Vault>,
     pub egress: Arc<Egress>,
     pub trust: Trust,
+    pub view_server: fn() -> std::process::Command,
     data_dir: PathBuf,
     pub bases: Bases,
     /// Starting a sandbox is all CPU, so more at once would only make each one later.
@@ -53,6 +54,7 @@ impl Machine {
             image_cache: config.image_cache.unwrap_or(disk_share),
             vault: Vault::new(dir, config.snapshot_cache.unwrap_or(disk_share.min(LARGEST_DEFAULT_CACHE)))?,
             egress: config.egress.clone(),
+            view_server: config.view_server,
             trust: Trust::new(config.egress.roots().into()),
             data_dir: dir.clone(),
             bases: Bases::open(dir.join("bases"))?,

@@ -151,12 +151,7 @@ impl Node for LocalNode {
 
     fn trust(&self, gateway_cas: Vec<String>) -> Result<(), Status> {
         self.machine.trust.replace(gateway_cas, &self.machine.runtimes).map_err(failed)?;
-        for running in self.instances.read().values() {
-            let files = running.notebook.read(|note| note.trust_bundles.clone());
-            if let Err(error) = self.machine.trust.publish(&files, &running.sandbox) {
-                tracing::warn!("cannot give actor {} its trust bundle: {error:#}", running.actor.key);
-            }
-        }
+        self.instances.read().values().for_each(|running| running.renew_trust(&self.machine.trust));
         Ok(())
     }
 

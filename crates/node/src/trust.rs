@@ -10,6 +10,8 @@ use hibernal_sandbox::{Runtimes, Sandbox};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
+use crate::instance::Running;
+
 const GATEWAY: &str = "egress-mitm.ate.dev";
 const SYSTEM: &str = "system-roots.ate.dev";
 
@@ -82,6 +84,16 @@ impl Trust {
             sandbox.publish(volume, path, &union.into_iter().collect::<String>())?;
         }
         Ok(())
+    }
+}
+
+impl Running {
+    pub fn renew_trust(&self, trust: &Trust) {
+        if let Err(error) =
+            trust.publish(&self.notebook.read(|note| note.trust_bundles.clone()), &self.sandbox)
+        {
+            tracing::warn!("cannot give actor {} its trust bundle: {error:#}", self.actor.key);
+        }
     }
 }
 

@@ -30,6 +30,8 @@ impl LocalNode {
         };
         running.recorder.tell(format_args!("woke in {:.1?} ({tier:?})", started.elapsed()));
         self.enlist(&running);
+        // A rotation since the hand-over did not find it listed.
+        running.renew_trust(&self.machine.trust);
         if request.origin != Origin::GoldenBuild {
             running.entrance.open();
         }

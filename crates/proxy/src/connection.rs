@@ -19,9 +19,14 @@ use crate::{BUFFER_SIZE, MAX_HEAD_SIZE, Reply, STREAM_WINDOW, Thread, Upstream};
 
 /// A connection is closed after a whole period of this length with no request open.
 const IDLE_PERIOD: Duration = Duration::from_secs(120);
-const MAX_STREAMS: u32 = 1024;
-/// Leaves room for other streams while a few uploads are parked or slow.
-const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
+
+/// What one HTTP/2 connection may have under way.
+#[derive(Clone, Copy)]
+pub struct Http2Limits {
+    pub streams: u32,
+    /// How many of them can have a full window of upload waiting.
+    pub windows: u32,
+}
 
 #[derive(Default)]
 struct Activity {
@@ -76,17 +81,17 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
     }
 }
 
-pub fn server() -> auto::Builder<LocalExecutor> {
+pub fn server(limits: Http2Limits) -> auto::Builder<LocalExecutor> {
     let mut server = auto::Builder::new(LocalExecutor);
     // hyper's own timeout would set a timer for every request.
     server.http1().header_read_timeout(None).max_buf_size(BUFFER_SIZE);
     server
         .http2()
-        .max_concurrent_streams(MAX_STREAMS)
+        .max_concurrent_streams(limits.streams)
         .max_header_list_size(MAX_HEAD_SIZE)
         .max_send_buf_size(BUFFER_SIZE)
         .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW);
+        .initial_connection_window_size(limits.windows * STREAM_WINDOW);
     server
 }
 

@@ -16,7 +16,7 @@ mod stream;
 mod threads;
 
 pub use body::{Reply, Upload};
-pub use connection::Busy;
+pub use connection::{Busy, Http2Limits};
 pub use exchange::Outgoing;
 pub use link::Protocol;
 pub use pool::{Lease, Pool, Pools, Upstream};

@@ -15,8 +15,6 @@ use tokio::time::timeout;
 use crate::link::{Failure, Link};
 use crate::{Protocol, Refusal, Stream, Upload};
 
-const MOST_IDLE: usize = 1024;
-
 /// The servers behind one gate.
 pub trait Upstream: 'static {
     /// Requests for equal services may share a link.
@@ -25,6 +23,8 @@ pub trait Upstream: 'static {
     /// An idle link is closed at its second sweep. A POST that crosses the server's own close cannot be
     /// sent again.
     const SWEEP_PERIOD: Duration;
+    /// For each thread.
+    const MOST_IDLE: usize;
 
     fn dial(
         &self,
@@ -55,12 +55,14 @@ impl<U: Upstream> Pools<U> {
                 gate: pass.gate().clone(),
                 idle: RefCell::default(),
                 leases: Cell::new(0),
+                pass: Cell::default(),
                 retired: Cell::new(false),
             });
             tokio::task::spawn_local(self.clone().keep(pool.clone()));
             pool
         });
-        pool.clone().lease(pass)
+        pool.pass.set(Some(pass));
+        pool.clone().lease()
     }
 
     /// Sweeps a pool until its gate closes or nobody uses it.
@@ -84,6 +86,8 @@ pub struct Pool<U: Upstream> {
     /// The most recently used comes last.
     idle: RefCell<Vec<Idle<U>>>,
     leases: Cell<usize>,
+    /// One for all its leases, so that busy threads do not write to a gate that they share.
+    pass: Cell<Option<Pass>>,
     retired: Cell<bool>,
 }
 
@@ -95,13 +99,18 @@ struct Idle<U: Upstream> {
 
 impl<U: Upstream> Pool<U> {
     pub fn admit(self: Rc<Self>) -> Option<Lease<U>> {
-        let pass = self.gate.admit().filter(|_| !self.retired.get())?;
-        Some(self.lease(pass))
+        if self.retired.get() || !self.gate.is_open() {
+            return None;
+        }
+        if self.leases.get() == 0 {
+            self.pass.set(Some(self.gate.admit()?));
+        }
+        Some(self.lease())
     }
 
-    fn lease(self: Rc<Self>, pass: Pass) -> Lease<U> {
+    fn lease(self: Rc<Self>) -> Lease<U> {
         self.leases.update(|count| count + 1);
-        Lease { pool: self, link: None, _pass: pass }
+        Lease { pool: self, link: None }
     }
 
     fn take_idle(&self, need: &Need<U>) -> Option<Link> {
@@ -137,11 +146,10 @@ impl<U: Upstream> Pool<U> {
     }
 }
 
-/// One request's pass and link. The link goes back to the pool if its exchange was completed.
+/// One request's share of a pass, and its link. The link goes back to the pool if its exchange was completed.
 pub struct Lease<U: Upstream> {
     pool: Rc<Pool<U>>,
     link: Option<(Need<U>, Link)>,
-    _pass: Pass,
 }
 
 impl<U: Upstream> Lease<U> {
@@ -199,9 +207,12 @@ impl<U: Upstream> Drop for Lease<U> {
         if let Some((need, mut link)) = self.link.take()
             && link.finish()
             && !pool.retired.get()
-            && idle.len() < MOST_IDLE
+            && idle.len() < U::MOST_IDLE
         {
             idle.push(Idle { need, link, swept: false });
+        }
+        if pool.leases.get() == 0 {
+            pool.pass.take();
         }
     }
 }

@@ -10,10 +10,11 @@ use std::task::{Context, Poll};
 use hibernal_api::gate::Gate;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 
 const MAX_JOINED_SIZE: usize = 1024;
 
-pub struct Socket(pub TcpStream, Option<Arc<Gate>>);
+pub struct Socket(pub TcpStream, Option<(Arc<Gate>, OwnedSemaphorePermit)>);
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
@@ -21,8 +22,9 @@ impl Socket {
     }
 
     /// If it is dropped after a cut it is reset, so that its peer cannot take a part for the whole.
-    pub fn reset_by(stream: TcpStream, gate: Arc<Gate>) -> Self {
-        Self(stream, Some(gate))
+    /// It holds `slot` for as long as it is open, whatever it is upgraded to.
+    pub fn behind(stream: TcpStream, gate: Arc<Gate>, slot: OwnedSemaphorePermit) -> Self {
+        Self(stream, Some((gate, slot)))
     }
 
     pub fn reset_on_drop(&self) {
@@ -32,7 +34,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if self.1.as_ref().is_some_and(|gate| gate.is_cut()) {
+        if self.1.as_ref().is_some_and(|(gate, _)| gate.is_cut()) {
             self.reset_on_drop();
         }
     }

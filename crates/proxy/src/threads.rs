@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio_util::task::TaskTracker;
 
-use crate::connection::{self, LocalExecutor};
+use crate::connection::{self, Http2Limits, LocalExecutor};
 
 /// Above tokio's 61, so that one batch of ready sockets is finished before the next is fetched.
 const TASKS_BETWEEN_POLLS: u32 = 512;
@@ -42,12 +42,13 @@ pub struct Threads<W> {
 impl<W: 'static> Threads<W> {
     pub fn start(
         name: &str,
+        limits: Http2Limits,
         make: impl FnOnce(Thread) -> W + Clone + Send + 'static,
     ) -> io::Result<Arc<Self>> {
         let (draining, stopped) = (Arc::default(), Arc::default());
         let mut threads = Self { inboxes: Vec::new(), draining, stopped, running: TaskTracker::new() };
         for index in 0..hibernal_api::cores() {
-            threads.add(format!("{name}-{index}"), make.clone())?;
+            threads.add(format!("{name}-{index}"), limits, make.clone())?;
         }
         Ok(Arc::new(threads))
     }
@@ -87,13 +88,18 @@ impl<W: 'static> Threads<W> {
         self.stopped.set();
     }
 
-    fn add(&mut self, name: String, make: impl FnOnce(Thread) -> W + Send + 'static) -> io::Result<()> {
+    fn add(
+        &mut self,
+        name: String,
+        limits: Http2Limits,
+        make: impl FnOnce(Thread) -> W + Send + 'static,
+    ) -> io::Result<()> {
         let ((inbox, mut jobs), load) = (mpsc::unbounded_channel::<Job<W>>(), TaskTracker::new());
         self.inboxes.push((inbox, load.clone()));
         let (draining, stopped, running) =
             (self.draining.clone(), self.stopped.clone(), self.running.token());
         let work = async move || {
-            let worker = Rc::new(make(Thread { http: connection::server(), load, draining }));
+            let worker = Rc::new(make(Thread { http: connection::server(limits), load, draining }));
             let taking = spawn_local(async move {
                 while let Some(job) = jobs.recv().await {
                     job(&worker);

@@ -16,6 +16,7 @@ mod storage;
 mod table;
 pub mod tree;
 mod vault;
+pub mod view;
 mod writer;
 
 use std::io;

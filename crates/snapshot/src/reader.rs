@@ -92,9 +92,9 @@ impl Snapshot {
 
 /// A tree whose packs are all at hand in their plain form.
 pub struct StagedTree {
-    vault: Arc<Vault>,
+    pub(crate) vault: Arc<Vault>,
     tree: Tree,
-    packs: HashMap<u32, Pin>,
+    pub(crate) packs: HashMap<u32, Pin>,
 }
 
 impl StagedTree {
@@ -105,12 +105,20 @@ impl StagedTree {
         target: Target,
         stamps: Option<&mut Stamps>,
     ) -> Result<(), Error> {
-        let mut packs = Packs { pins: &self.packs, open: HashMap::new() };
-        let mut listing = tempfile::tempfile_in(&self.vault.scratch)?;
-        packs.copy_runs(&mut &self.tree.listing[..], &listing, self.tree.listing_bytes, None)?;
-        listing.rewind()?;
-        let listing = BufReader::with_capacity(1 << 16, listing);
+        let (listing, packs) = (self.listing()?, self.packs());
         Ok(tree::unpack(&mut Contents { listing, packs, stamps }, root, target)?)
+    }
+
+    /// Blocks.
+    pub(crate) fn listing(&self) -> io::Result<BufReader<File>> {
+        let mut listing = tempfile::tempfile_in(&self.vault.scratch)?;
+        self.packs().copy_runs(&mut &self.tree.listing[..], &listing, self.tree.listing_bytes, None)?;
+        listing.rewind()?;
+        Ok(BufReader::with_capacity(1 << 16, listing))
+    }
+
+    fn packs(&self) -> Packs<'_> {
+        Packs { pins: &self.packs, open: HashMap::new() }
     }
 }
 

@@ -103,9 +103,10 @@ impl Store {
 
     /// Without those of golden builds, which are named after their templates.
     pub async fn count_actors(&self, atespace: &str) -> Result<i64, Error> {
-        let query =
-            sqlx::query_scalar("SELECT COUNT(*) FROM actors WHERE atespace = $1 AND name <> template_uid");
-        Ok(query.bind(atespace).fetch_one(&self.readers).await?)
+        let text = "SELECT COUNT(*) FROM actors WHERE atespace = $1 AND (name <> template_uid \
+            OR template_uid NOT IN (SELECT uid FROM templates WHERE state = $2))";
+        let query = sqlx::query_scalar(text);
+        Ok(query.bind(atespace).bind(TemplateState::Building.name()).fetch_one(&self.readers).await?)
     }
 
     pub async fn expired_tokens(&self, now: SystemTime) -> Result<Vec<TokenRecord>, Error> {

@@ -29,7 +29,7 @@ def find(data_dir):
         "processes": [
             file.parent.name
             for file in Path("/proc").glob("[0-9]*/cgroup")
-            if (name in _read(file) or f"{data_dir}/runtimes" in _read(file.with_name("cmdline")))
+            if (name in _read(file) or _works_in(data_dir, _read(file.with_name("cmdline"))))
             and "(zombie)" not in _read(file.with_name("status"))
         ],
         "mounts": [point for point in mount_points if Path(point).is_relative_to(data_dir)],
@@ -55,6 +55,11 @@ def remove(data_dir):
     for point in reversed(left.get("mounts", [])):
         subprocess.run(["umount", "--lazy", point], check=False)
     return not left
+
+
+def _works_in(data_dir, command_line):
+    """Whether it is `runsc`, or the process that serves a restore."""
+    return any(f"{data_dir}/{part}" in command_line for part in ("runtimes", "cache"))
 
 
 def _read(file):

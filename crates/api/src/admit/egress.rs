@@ -112,6 +112,10 @@ pub fn admit_rules(policy: &Field, rules: &mut [EgressRule], fewest: usize) -> C
         rule.http.as_mut().map(|http| http.ports.get_or_insert_with(|| only(80)));
         rule.https.as_mut().map(|https| https.ports.get_or_insert_with(|| only(443)));
     }
+    let tcp_names: usize = rules.iter().flat_map(|rule| &rule.tcp).map(|tcp| tcp.hostnames.len()).sum();
+    policy
+        .child("rules")
+        .ensure(tcp_names <= 256, "its tcp rules have over 256 host names in all; use fewer")?;
     let (mut claimed, mut index) = (HashMap::new(), 0);
     policy.child("rules").each(rules, fewest..=256, |at, rule| {
         at.exactly_one(&[

@@ -185,7 +185,7 @@ impl Bench {
                 Case::WakeFrozen => wakes::frozen(&trial).await?,
                 Case::WakeResident => wakes::resident(&trial).await?,
                 Case::WakeLocal => wakes::local(&trial).await?,
-                Case::Burst => starts::burst(&trial).await?,
+                Case::Burst => starts::burst(&mut trial).await?,
                 Case::Stored => stored::measure(&trial).await?,
                 Case::Fork => fork::measure(&mut trial).await?,
                 other => unreachable!("{other} has a server of its own"),

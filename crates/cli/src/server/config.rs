@@ -88,6 +88,7 @@ pub fn node_config(
             insecure_registries: options.insecure_registry.clone(),
         },
         egress,
+        view_server: super::view_server,
         max_actors: options.max_actors.into(),
         pool_memory: options.pool_memory,
         overcommit: options.overcommit,

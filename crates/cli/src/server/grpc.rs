@@ -2,7 +2,9 @@
 //! DEADLINE_EXCEEDED that a client gives itself.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -23,6 +25,8 @@ const WINDOW_BYTES: u32 = 8 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
 const STREAMS_PER_CONNECTION: u32 = 1024;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A connection with no authenticated call is then asked to leave, and after as long again is closed.
+const STRANGERS_STAY: Duration = Duration::from_secs(15);
 const PING_INTERVAL: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
@@ -48,8 +52,12 @@ async fn serve_connection(stream: TcpStream, acceptor: TlsAcceptor, endpoint: En
     stream.set_nodelay(true)?;
     let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??;
     let certified = Certified::by(stream.get_ref().1.peer_certificates());
-    let service = service_fn(move |request: http::Request<Incoming>| {
-        endpoint.clone().answer(request.map(Body::new), certified.clone()).map(Ok::<_, Infallible>)
+    let is_known = Arc::new(AtomicBool::new(false));
+    let service = service_fn(|request: http::Request<Incoming>| {
+        endpoint
+            .clone()
+            .answer(request.map(Body::new), certified.clone(), is_known.clone())
+            .map(Ok::<_, Infallible>)
     });
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1().timer(TokioTimer::new());
@@ -60,5 +68,14 @@ async fn serve_connection(stream: TcpStream, acceptor: TlsAcceptor, endpoint: En
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(2 * WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES);
-    http.serve_connection(TokioIo::new(stream), service).await.map_err(anyhow::Error::from_boxed)
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    if timeout(STRANGERS_STAY, &mut connection).await.is_err() {
+        if !is_known.load(Ordering::Relaxed) {
+            connection.as_mut().graceful_shutdown();
+        }
+        if timeout(STRANGERS_STAY, &mut connection).await.is_err() && is_known.load(Ordering::Relaxed) {
+            return connection.await.map_err(anyhow::Error::from_boxed);
+        }
+    }
+    Ok(())
 }

@@ -11,6 +11,9 @@ mod security;
 mod tls;
 mod up;
 
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+
 use anyhow::Result;
 
 use crate::client::Output;
@@ -21,11 +24,21 @@ pub enum Command {
     Up(Box<options::UpOptions>),
     /// Check that this machine can run actors
     Doctor(options::HostOptions),
+    #[command(hide = true)]
+    ServeView { arguments: Vec<OsString> },
 }
 
 pub fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::Up(options) => up::run(*options),
         Command::Doctor(options) => doctor::run(&options, output),
+        Command::ServeView { arguments } => Ok(hibernal_node::serve_view(&arguments)?),
     }
+}
+
+/// This very program, even if its file has since been replaced.
+fn view_server() -> std::process::Command {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0("hibernal").arg("serve-view");
+    command
 }

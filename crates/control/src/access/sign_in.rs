@@ -3,12 +3,12 @@
 use hibernal_api::access::{MEMBER_PREFIX, Role};
 use hibernal_api::ate::{AccessPolicy, Atespace, Binding, ObjectRef};
 use hibernal_api::hibernal::SignInResponse;
-use tonic::Code;
+use hibernal_store::Error;
 
 use super::Caller;
 use crate::Control;
 use crate::clones::named;
-use crate::errors::Result;
+use crate::errors::{OnRecord, Result};
 
 const READABLE_LENGTH: usize = 24;
 
@@ -24,23 +24,19 @@ impl Control {
         })
     }
 
-    /// Empty if somebody has taken the name. Each step may have been done before.
+    /// Empty if somebody has taken the name.
     async fn own_atespace(&self, user: &str) -> Result<String> {
         let name = ObjectRef { atespace: String::new(), name: atespace_name(user) };
-        let unless_there = |created: Result<()>| match created {
-            Err(error) if error.code() != Code::AlreadyExists => Err(error),
-            _ => Ok(()),
-        };
         let atespace = Atespace { metadata: Some(named(&name)), made_for: user.into(), quota: None };
-        unless_there(self.create_atespace(atespace).await.map(drop))?;
-        if self.addressed::<Atespace>(&name).await?.made_for != user {
-            return Ok(String::new());
-        }
         let owner =
             Binding { role: Role::Owner.name().into(), members: vec![format!("{MEMBER_PREFIX}{user}")] };
-        let policy = AccessPolicy { metadata: None, bindings: vec![owner] };
-        unless_there(self.create_attached(name.clone(), policy, &self.access.epoch).await.map(drop))?;
-        Ok(name.name)
+        let policy = AccessPolicy { metadata: Some(named(&name)), bindings: vec![owner] };
+        match self.store.create_together(&mut [atespace], &mut [policy]).await {
+            Err(Error::Exists) => {}
+            created => created.or_internal().map(|()| self.access.epoch.end())?,
+        }
+        let is_theirs = self.addressed::<Atespace>(&name).await?.made_for == user;
+        Ok(if is_theirs { name.name } else { String::new() })
     }
 }
 

@@ -1,5 +1,8 @@
 //! What answers on the API's address. Only health and OIDC discovery need no credential.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use hibernal_api::access::{Certified, Proof};
 use hibernal_api::ate::control_server::ControlServer;
 use hibernal_api::hibernal::hibernal_server::HibernalServer;
@@ -15,6 +18,8 @@ use super::Api;
 
 /// Above the largest template that validation allows.
 const MAX_REQUEST_BYTES: usize = 32 << 20;
+/// Anyone may send these.
+const MAX_HEALTH_BYTES: usize = 1 << 10;
 const HEALTH: &str = "/grpc.health.v1.Health/";
 
 #[derive(Clone)]
@@ -38,7 +43,7 @@ impl Endpoint {
                 .with_service_name(HEALTH.trim_matches('/'))
         };
         const CHECKED: &str = "the build checked the descriptors";
-        let routes = Routes::new(health_service)
+        let routes = Routes::new(health_service.max_decoding_message_size(MAX_HEALTH_BYTES))
             .add_service(ControlServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(HibernalServer::new(api.clone()))
             .add_service(pre_v1::control_server::ControlServer::new(api.clone()))
@@ -47,10 +52,12 @@ impl Endpoint {
         Self { api, routes: routes.prepare() }
     }
 
+    /// `is_known` is set once the caller has been authenticated.
     pub async fn answer(
         mut self,
         mut request: Request<Body>,
         certified: Option<Certified>,
+        is_known: Arc<AtomicBool>,
     ) -> Response<Body> {
         if let Some(document) = self.api.0.discovery_document(request.uri().path()) {
             return json(&document);
@@ -63,6 +70,7 @@ impl Endpoint {
             Ok((caller, _)) => request.extensions_mut().insert(caller),
             Err(refusal) => return refuse(refusal, request.headers()),
         };
+        is_known.store(true, Ordering::Relaxed);
         let Ok(response) = deferring_unknown_fields(self.routes.call(request)).await;
         response
     }

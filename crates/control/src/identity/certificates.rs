@@ -84,7 +84,8 @@ impl Control {
                 ),
                 _ => ("Hibernal actor", SanType::URI(name.try_into()?), ExtendedKeyUsagePurpose::ClientAuth),
             };
-            let (mut leaf, key, now) = (titled(title), KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, SystemTime::now());
+            let (mut leaf, key, now) =
+                (titled(title), KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, SystemTime::now());
             (leaf.subject_alt_names, leaf.extended_key_usages) = (vec![name], vec![usage]);
             (leaf.not_before, leaf.not_after) = ((now - HEAD_START).into(), (now + LIFETIME).into());
             (leaf.is_ca, leaf.key_usages) = (IsCa::ExplicitNoCa, vec![KeyUsagePurpose::DigitalSignature]);

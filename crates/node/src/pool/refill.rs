@@ -113,7 +113,7 @@ impl Pool {
         background: bool,
         cancel: &CancellationToken,
     ) -> Result<Stock> {
-        let (memory, files) = tokio::try_join!(launch.memory(), launch.files())?;
+        let (memory, files) = tokio::try_join!(launch.memory(&self.machine), launch.files())?;
         let (sandbox, stamps) = launch.prepare(&files, &self.machine, background).await?;
         let restore = async {
             Identity::golden(&launch.template).publish(&launch.template.definition, &sandbox)?;
