@@ -44,7 +44,10 @@ impl Egress {
             tls: Tls::new(config.more_roots)?,
             addresses: Addresses::new(config.allow_private, config.control_ports),
             authority: SetOnce::new(),
-            threads: Threads::start("egress", HTTP2, |thread| Worker { thread, pools: Rc::default() })?,
+            threads: Threads::start("egress", hibernal_api::cores(), HTTP2, |thread| Worker {
+                thread,
+                pools: Rc::default(),
+            })?,
         }))
     }
 

@@ -73,7 +73,8 @@ impl Gateway {
         let caller = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
         let (lot, domain) = (Lot::new(&config, directory, waker, caller), config.domain);
         let worker = move |thread| Worker { thread, pools: Rc::default(), domain, warden, lot };
-        let gateway = Self(Threads::start("ingress", HTTP2, worker)?);
+        // The actors need the other half, and a busier thread does more for each wake-up.
+        let gateway = Self(Threads::start("ingress", hibernal_api::cores().div_ceil(2), HTTP2, worker)?);
         listeners.into_iter().try_for_each(|listener| accept::start(listener, &gateway.0))?;
         Ok(gateway)
     }

@@ -124,6 +124,11 @@ impl Launch {
         Ok(snapshot.memory().await?.map(Memory::Image))
     }
 
+    pub async fn expand_memory(&self) -> Result<()> {
+        let Some(snapshot) = self.with_memory() else { return Ok(()) };
+        Ok(snapshot.expand_memory().await?)
+    }
+
     pub async fn files(&self) -> Result<Files> {
         let mut staged = Vec::new();
         for (tree, snapshot, _) in self.trees() {

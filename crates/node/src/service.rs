@@ -125,7 +125,7 @@ impl Node for LocalNode {
             Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
         self.pool.want_spares(&launch);
         self.pool.want_prepared(&launch);
-        Ok(())
+        launch.expand_memory().await.map_err(failed)
     }
 
     async fn cool(&self, template_uid: &str) {

@@ -1,6 +1,6 @@
 //! What both gateways are made of.
 //!
-//! There is one single-threaded runtime per core. A client's connection, its requests and the links to
+//! Each thread has a runtime of its own. A client's connection, its requests and the links to
 //! the servers that answer them all stay on one thread, so a request wakes no other thread and sets no timer.
 
 mod body;

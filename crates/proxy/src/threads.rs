@@ -31,7 +31,7 @@ pub struct Thread {
 
 type Job<W> = Box<dyn FnOnce(&Rc<W>) + Send>;
 
-/// A thread for each core, each with a `W` of its own.
+/// Each has a `W` of its own.
 pub struct Threads<W> {
     inboxes: Vec<(mpsc::UnboundedSender<Job<W>>, TaskTracker)>,
     draining: Arc<Latch>,
@@ -42,12 +42,13 @@ pub struct Threads<W> {
 impl<W: 'static> Threads<W> {
     pub fn start(
         name: &str,
+        count: usize,
         limits: Http2Limits,
         make: impl FnOnce(Thread) -> W + Clone + Send + 'static,
     ) -> io::Result<Arc<Self>> {
         let (draining, stopped) = (Arc::default(), Arc::default());
         let mut threads = Self { inboxes: Vec::new(), draining, stopped, running: TaskTracker::new() };
-        for index in 0..hibernal_api::cores() {
+        for index in 0..count {
             threads.add(format!("{name}-{index}"), limits, make.clone())?;
         }
         Ok(Arc::new(threads))
@@ -55,7 +56,8 @@ impl<W: 'static> Threads<W> {
 
     /// Runs `work` on the thread that has the fewest connections, as one more.
     pub fn spawn<F: Future + 'static>(&self, work: impl FnOnce(Rc<W>) -> F + Send + 'static) {
-        let (inbox, load) = self.inboxes.iter().min_by_key(|(_, load)| load.len()).expect("there is a core");
+        let (inbox, load) =
+            self.inboxes.iter().min_by_key(|(_, load)| load.len()).expect("there is a thread");
         let counted = load.token();
         // It fails only once the threads have stopped.
         let _ = inbox.send(Box::new(move |worker| {

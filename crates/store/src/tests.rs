@@ -34,6 +34,7 @@ async fn suspend(
     objects: &[&str],
 ) -> Result<ActorRecord, Error> {
     let added = NewSnapshot {
+        new_objects: Vec::new(),
         record: SnapshotRecord { uuid: uuid.into(), ..Default::default() },
         template_uid: Some(actor.template_uid.clone()),
         runtimes: Vec::new(),

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+pub use hibernal_api::cores;
 use serde::Serialize;
 
 /// The unit of CPU time in /proc, whatever the kernel's own tick.
@@ -36,10 +37,6 @@ impl Machine {
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
         }
     }
-}
-
-pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 pub fn memory_bytes() -> u64 {

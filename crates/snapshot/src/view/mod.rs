@@ -13,37 +13,46 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use rustix::fs::AtFlags;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount, fsopen,
 };
+use tempfile::TempDir;
 
 pub use self::server::serve;
 use crate::run::Run;
 use crate::tree::{self, Target};
 use crate::{Error, MEMORY, Snapshot, StagedTree, blocking};
 
-/// Small enough to stay in a core's cache between its two copies.
-const LARGEST_READ: usize = 512 << 10;
+const LARGEST_READ: usize = 1 << 20;
 
-pub struct View(Option<OwnedFd>);
+pub struct View {
+    root: Option<OwnedFd>,
+    /// What its server opens as it starts, which nobody waits for.
+    _inputs: (TempDir, StagedTree),
+}
 
 impl View {
     /// A directory, for as long as this lives. Files that are opened in it stay good.
     pub fn path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_ref().map_or(-1, AsRawFd::as_raw_fd)).into()
+        format!("/proc/{}/fd/{}", std::process::id(), self.root.as_ref().map_or(-1, AsRawFd::as_raw_fd))
+            .into()
     }
 }
 
 /// Unmounting waits for the kernel.
 impl Drop for View {
     fn drop(&mut self) {
-        let mount = self.0.take();
+        let mount = self.root.take();
         tokio::task::spawn_blocking(move || drop(mount));
     }
 }
 
 impl Snapshot {
+    /// Ahead of the views of the snapshots that share its memory's packs.
+    pub async fn expand_memory(&self) -> Result<(), Error> {
+        self.stage(MEMORY).await.map(drop)
+    }
+
     /// `server` must call [`serve`] with the arguments that are added to it. `None` if the image is at
     /// hand already, if there is none, or if this machine has no FUSE.
     pub async fn view_memory(&self, mut server: Command) -> Result<Option<View>, Error> {
@@ -55,14 +64,15 @@ impl Snapshot {
             let index = tempfile::tempdir_in(&staged.vault.scratch)?;
             tree::unpack(&mut Index(staged.listing()?), File::open(&index)?.as_fd(), Target::Empty)?;
             server.arg(index.path());
-            let view = mount(server, &staged);
-            Ok(view.inspect_err(|error| tracing::warn!("cannot restore straight from packs: {error}")).ok())
+            let root = mount(server, &staged)
+                .inspect_err(|error| tracing::warn!("cannot restore straight from packs: {error}"));
+            Ok(root.ok().map(|root| View { root: Some(root), _inputs: (index, staged) }))
         })
         .await
     }
 }
 
-fn mount(mut server: Command, staged: &StagedTree) -> io::Result<View> {
+fn mount(mut server: Command, staged: &StagedTree) -> io::Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/fuse")?;
     let system = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
     let (fd, most) = (device.as_raw_fd().to_string(), LARGEST_READ.to_string());
@@ -80,9 +90,7 @@ fn mount(mut server: Command, staged: &StagedTree) -> io::Result<View> {
     server.env_clear().stdin(device).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
     // Tokio reaps it. The command is dropped with our end of the device, so a dead server is noticed.
     tokio::process::Command::from(server).spawn()?;
-    // Once it answers, it has opened all that it needs.
-    rustix::fs::statat(&root, "", AtFlags::EMPTY_PATH)?;
-    Ok(View(Some(root)))
+    Ok(root)
 }
 
 /// Gives each file its size and runs in place of its contents.

@@ -1,19 +1,20 @@
 //! The process that answers a view's reads.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, IoSlice};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, LockOwner, OpenFlags,
     ReplyAttr, ReplyData, ReplyEntry, ReplyOpen, Request, Session, SessionACL,
 };
+use hibernal_kernel::mapping;
+use memmap2::Mmap;
 
+use super::LARGEST_READ;
 use crate::run::Run;
 use crate::tree::read_array;
 
@@ -24,7 +25,8 @@ const MOST_THREADS: usize = 4;
 
 struct Image {
     files: Vec<Indexed>,
-    packs: HashMap<u32, File>,
+    packs: HashMap<u32, Mmap>,
+    zeroes: Vec<u8>,
 }
 
 struct Indexed {
@@ -37,9 +39,12 @@ struct Indexed {
 /// the FUSE device.
 pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     let (index, packs) = arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let mut image = Image { files: Vec::new(), packs: HashMap::new() };
+    let mut image = Image { files: Vec::new(), packs: HashMap::new(), zeroes: vec![0; LARGEST_READ] };
     for [place, path] in packs.as_chunks().0 {
-        image.packs.insert(place.to_string_lossy().parse().map_err(io::Error::other)?, File::open(path)?);
+        image.packs.insert(
+            place.to_string_lossy().parse().map_err(io::Error::other)?,
+            mapping::cached(path.as_ref())?,
+        );
     }
     for entry in fs::read_dir(index)? {
         let entry = entry?;
@@ -84,21 +89,21 @@ impl Image {
         }
     }
 
-    /// What no run covers is a hole.
-    fn fill(&self, file: &Indexed, start: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let (end, mut filled) = (start + buffer.len() as u64, 0);
+    /// The kernel copies straight from these. What no run covers is a hole.
+    fn pieces(&self, file: &Indexed, mut start: u64, end: u64) -> Option<Vec<IoSlice<'_>>> {
+        let hole = |length: u64| self.zeroes.get(..length as usize).map(IoSlice::new);
         let first = file.runs.partition_point(|run| run.file_offset + u64::from(run.length) <= start);
+        let mut pieces = Vec::new();
         for run in file.runs[first..].iter().take_while(|run| run.file_offset < end) {
             let (from, to) = (run.file_offset.max(start), end.min(run.file_offset + u64::from(run.length)));
-            let (pack, skipped) =
-                (self.packs.get(&run.pack).ok_or(io::ErrorKind::NotFound)?, from - run.file_offset);
-            let part = (from - start) as usize..(to - start) as usize;
-            buffer[filled..part.start].fill(0);
-            filled = part.end;
-            pack.read_exact_at(&mut buffer[part], u64::from(run.pack_offset) + skipped)?;
+            let in_pack = |offset: u64| run.pack_offset as usize + (offset - run.file_offset) as usize;
+            pieces.push(hole(from - start)?);
+            pieces.push(IoSlice::new(self.packs.get(&run.pack)?.get(in_pack(from)..in_pack(to))?));
+            start = to;
         }
-        buffer[filled..].fill(0);
-        Ok(())
+        pieces.push(hole(end - start)?);
+        pieces.retain(|piece| !piece.is_empty());
+        Some(pieces)
     }
 }
 
@@ -132,15 +137,10 @@ impl Filesystem for Image {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::default());
         let Some(file) = self.file(inode) else { return reply.error(Errno::EISDIR) };
-        let length = file.size.saturating_sub(start).min(size.into()) as usize;
-        BUFFER.with_borrow_mut(|buffer| {
-            buffer.resize(buffer.len().max(length), 0);
-            match self.fill(file, start, &mut buffer[..length]) {
-                Ok(()) => reply.data(&buffer[..length]),
-                Err(_) => reply.error(Errno::EIO),
-            }
-        });
+        match self.pieces(file, start.min(file.size), file.size.min(start + u64::from(size))) {
+            Some(pieces) => reply.data_vectored(&pieces),
+            None => reply.error(Errno::EIO),
+        }
     }
 }
