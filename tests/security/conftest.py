@@ -103,7 +103,7 @@ def in_memory(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, in_memory, ca, company_ca, google, credential_config, server_log):
+def strict_server(tmp_path_factory, in_memory, ca, company_ca, google, credential_config, server_log):
     """The server that tests share. They must not stop it or change its worker."""
     flags = ["--egress-ca-file", company_ca.file, "--credential-config", credential_config.file]
     env = {"SSL_CERT_FILE": str(ca.file), "SSL_CERT_DIR": str(tmp_path_factory.mktemp("no-roots"))}
@@ -117,16 +117,22 @@ def server(tmp_path_factory, in_memory, ca, company_ca, google, credential_confi
 
 
 @pytest.fixture(scope="session")
-def plug_in(server, internet, company_ca, credential_config):
+def server(strict_server):
+    """Modules may replace this one, so session fixtures ask for `strict_server`."""
+    return strict_server
+
+
+@pytest.fixture(scope="session")
+def plug_in(strict_server, internet, company_ca, credential_config):
     """The shared server's provider `k8s.io`."""
-    plug_in = PlugInStandIn(internet, company_ca, server)
+    plug_in = PlugInStandIn(internet, company_ca, strict_server)
     credential_config.add("providers", name="k8s.io", address=plug_in.address, caFile=str(company_ca.file))
     return plug_in
 
 
 @pytest.fixture(scope="session")
-def clients_template(server):
-    return server.shared.template(clients(server.shared))
+def clients_template(strict_server):
+    return strict_server.shared.template(clients(strict_server.shared))
 
 
 @pytest.fixture
@@ -136,13 +142,13 @@ def agent(space, clients_template):
 
 
 @pytest.fixture(scope="session")
-def new_agent(server, clients_template):
+def new_agent(strict_server, clients_template):
     """Makes an `agent`, by default in an atespace of its own that lasts as long as the server."""
     spaces = []
 
     def make(space=None):
         if not space:
-            spaces.append(space := Atespace(server))
+            spaces.append(space := Atespace(strict_server))
         return Agent.of(space.actor(clients_template))
 
     yield make

@@ -122,9 +122,31 @@ async fn pages_of_large_records_end_early() {
 #[tokio::test]
 async fn damaged_records_and_newer_formats_are_refused() {
     let (dir, store) = open().await;
-    let damage = "UPDATE atespaces SET body = CAST(replace(body, 'demo', 'dem0') AS BLOB); INSERT INTO format VALUES (2)";
+    let damage = "UPDATE atespaces SET body = CAST(replace(body, 'demo', 'dem0') AS BLOB); INSERT INTO format VALUES (99)";
     sqlx::raw_sql(damage).execute(&store.writer).await.unwrap();
     let name = ObjectRef { atespace: String::new(), name: "demo".into() };
     assert!(matches!(store.get::<ate::Atespace>(&name).await, Err(Error::Damaged(_))));
-    assert!(matches!(Store::open(&dir.path().join("db")).await, Err(Error::TooNew(2))));
+    assert!(matches!(Store::open(&dir.path().join("db")).await, Err(Error::TooNew(99))));
+}
+
+#[tokio::test]
+async fn a_database_of_the_first_format_keeps_its_records_and_gains_the_rest() {
+    let dir = tempfile::tempdir().unwrap();
+    let options =
+        sqlx::sqlite::SqliteConnectOptions::new().filename(dir.path().join("db")).create_if_missing(true);
+    let pool = sqlx::SqlitePool::connect_with(options).await.unwrap();
+    let format = "CREATE TABLE format (version BIGINT PRIMARY KEY); INSERT INTO format VALUES (1)";
+    for statements in [include_str!("schema-1.sql"), format] {
+        sqlx::raw_sql(statements).execute(&pool).await.unwrap();
+    }
+    let old = Store { writer: pool.clone(), readers: pool };
+    create(&old, named::<ate::Atespace>("", "demo")).await.unwrap();
+    let (_, actor) = template_and_actor(&old).await;
+    old.close().await;
+
+    let store = Store::open(&dir.path().join("db")).await.unwrap();
+    assert_eq!(store.get(&actor.reference()).await.unwrap(), Some(actor.clone()));
+    create(&store, named::<ate::EgressPolicy>("demo", "one")).await.unwrap();
+    store.delete(&actor).await.unwrap();
+    assert!(store.all::<ate::EgressPolicy>().await.unwrap().is_empty());
 }
