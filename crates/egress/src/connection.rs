@@ -36,7 +36,6 @@ const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2";
 
 pub async fn serve(
-    worker: Rc<Worker>,
     exit: &Arc<State>,
     stream: std::net::TcpStream,
     slot: OwnedSemaphorePermit,
@@ -63,12 +62,13 @@ pub async fn serve(
 
     let mut first = Vec::with_capacity(READ_SIZE);
     match timeout(FIRST_BYTES_TIMEOUT, client.read_buf(&mut first)).await {
-        Ok(Ok(1..)) if first[0] == TLS_HANDSHAKE => return serve_tls(worker, exit, client, first, to).await,
-        Ok(Ok(1..)) if is_http(&first) => {
+        Ok(Ok(1..)) if first[0] == TLS_HANDSHAKE => return serve_tls(exit, client, first, to).await,
+        Ok(Ok(1..)) if is_http(&first) => hand_over(exit, client, async move |worker, exit, client| {
             let (reader, writer) = tokio::io::split(client);
             let stream = tokio::io::join(Cursor::new(first).chain(reader), writer);
-            Box::pin(Session::new(worker, exit.clone(), to.port(), None).serve(stream)).await;
-        }
+            Session::new(worker, exit, to.port(), None).serve(stream).await;
+            Ok(())
+        })?,
         _ => {
             let host = policy.likely_name(*to.ip()).map_or_else(|| to.ip().to_string(), String::from);
             deny(&host, forbidden("it is neither HTTP nor TLS, and no tcp rule allows it"));
@@ -83,7 +83,6 @@ fn is_http(first: &[u8]) -> bool {
 }
 
 async fn serve_tls(
-    worker: Rc<Worker>,
     exit: &Arc<State>,
     mut client: Socket,
     mut read: Vec<u8>,
@@ -110,7 +109,7 @@ async fn serve_tls(
             drop(hello);
             pass(exit, client, &read, "tls", Destination::Name(&name), port).await
         }
-        Ok((name, Some(config))) => {
+        Ok((name, Some(config))) => hand_over(exit, client, async move |worker, exit, client| {
             let handshake =
                 Box::pin(StartHandshake::from_parts(*hello, read_ahead(client)).into_stream(config));
             let stream = timeout(HANDSHAKE_TIMEOUT, handshake).await?.inspect_err(|error| {
@@ -118,14 +117,27 @@ async fn serve_tls(
                     format!("its handshake failed ({error}); the client must trust the gateway's CA");
                 exit.audit.deny(format_args!("https {name}:{port}"), &forbidden(reason));
             })?;
-            Box::pin(Session::new(worker, exit.clone(), port, Some(name)).serve(Box::new(stream))).await;
+            Session::new(worker, exit, port, Some(name)).serve(Box::new(stream)).await;
             Ok(())
-        }
+        }),
         Err(refusal) => {
             exit.audit.deny(format_args!("tls {}:{port}", quoted(&presented)), &refusal);
             client.write_all(&ACCESS_DENIED).await
         }
     }
+}
+
+/// Goes on with a connection on one of the threads that speak HTTP.
+fn hand_over<F: Future<Output = io::Result<()>> + 'static>(
+    exit: &Arc<State>,
+    client: Socket,
+    serve: impl FnOnce(Rc<Worker>, Arc<State>, Socket) -> F + Send + 'static,
+) -> io::Result<()> {
+    let (attach, state) = (client.detach()?, exit.clone());
+    exit.egress
+        .proxies
+        .spawn(async move |worker| state.gate.unless_cut(serve(worker, state.clone(), attach().ok()?)).await);
+    Ok(())
 }
 
 /// `read` keeps every byte, for a passthrough to send on.

@@ -79,7 +79,7 @@ impl Egress {
         state.gate.open();
         let exit = Exit { state: state.clone(), listening: TaskTracker::new() };
         let listening = exit.listening.token();
-        self.threads.spawn(async move |_| {
+        self.relays.spawn(async move |_| {
             let _listening = listening;
             if let Some(Err(error)) = state.gate.unless_cut(listen(&state, sockets)).await {
                 tracing::error!("actor {} has no egress: {error}", state.actor.key);
@@ -121,8 +121,8 @@ async fn listen(state: &Arc<State>, mut sockets: Sockets) -> io::Result<()> {
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let (stream, exit) = (acceptor.next().await, state.clone());
-            state.egress.threads.spawn(async move |worker| {
-                exit.gate.unless_cut(connection::serve(worker, &exit, stream, slot, resolver)).await
+            state.egress.relays.spawn(async move |_| {
+                exit.gate.unless_cut(connection::serve(&exit, stream, slot, resolver)).await
             });
         }
     };

@@ -27,7 +27,10 @@ pub struct Config {
 }
 
 pub struct Egress {
-    pub(crate) threads: Arc<Threads<Worker>>,
+    /// For listening, DNS and relaying, which are light: fewer threads do more for each wake-up.
+    pub(crate) relays: Arc<Threads<()>>,
+    /// For HTTP and TLS.
+    pub(crate) proxies: Arc<Threads<Worker>>,
     pub(crate) addresses: Addresses,
     pub(crate) tls: Tls,
     authority: SetOnce<Arc<dyn Authority>>,
@@ -44,7 +47,8 @@ impl Egress {
             tls: Tls::new(config.more_roots)?,
             addresses: Addresses::new(config.allow_private, config.control_ports),
             authority: SetOnce::new(),
-            threads: Threads::start("egress", hibernal_api::cores(), HTTP2, |thread| Worker {
+            relays: Threads::start("relay", hibernal_api::cores().div_ceil(2), HTTP2, drop)?,
+            proxies: Threads::start("egress", hibernal_api::cores(), HTTP2, |thread| Worker {
                 thread,
                 pools: Rc::default(),
             })?,

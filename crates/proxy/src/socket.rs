@@ -3,6 +3,7 @@
 //! joining them.
 
 use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -25,6 +26,13 @@ impl Socket {
     /// It holds `slot` for as long as it is open, whatever it is upgraded to.
     pub fn behind(stream: TcpStream, gate: Arc<Gate>, slot: OwnedSemaphorePermit) -> Self {
         Self(stream, Some((gate, slot)))
+    }
+
+    /// For another thread's runtime to take up.
+    pub fn detach(mut self) -> io::Result<impl FnOnce() -> io::Result<Self> + Send> {
+        let stream = self.0.as_fd().try_clone_to_owned()?.into();
+        let behind = self.1.take();
+        Ok(move || Ok(Self(TcpStream::from_std(stream)?, behind)))
     }
 
     pub fn reset_on_drop(&self) {
