@@ -1,9 +1,10 @@
 """The record of what the gateway decided."""
 
 import re
+import threading
 
 from rig.egress import bearer, http, https, passthrough, raw_request, store_secret, tcp
-from rig.waiting import until
+from rig.waiting import PATIENCE, until
 
 
 def test_every_kind_of_decision_is_logged(server, agent, new_agent, space, internet):
@@ -72,3 +73,14 @@ def test_an_actor_cannot_forge_a_line(agent, site):
     for line in agent.audit():
         assert line.isprintable()
         assert re.match(rf"deny |allow \w+ {site.name}", line)
+
+
+def test_a_request_that_a_suspend_cuts_before_its_reply_is_logged(agent, site):
+    arrived, released = threading.Event(), threading.Event()
+    site.routes["/pending"] = lambda _: arrived.set() or released.wait(PATIENCE)
+    agent.allow(http(site))
+    agent.start(f"curl -s {site.http}/pending")
+    assert arrived.wait(PATIENCE)
+    agent.suspend()
+    assert agent.audited(f"(allow|deny) http {site.name}:80 GET /pending")
+    released.set()

@@ -82,6 +82,13 @@ impl Audit {
     }
 }
 
+/// The requests that a suspend cuts add their lines after the last flush.
+impl Drop for Audit {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
 /// An actor's own text, made safe for a line and a terminal.
 pub fn quoted(text: &str) -> impl Display {
     text.as_bytes()[..text.len().min(LONGEST_QUOTE)].escape_ascii()

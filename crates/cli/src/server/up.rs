@@ -33,6 +33,7 @@ pub struct Sockets {
 }
 
 pub fn run(options: UpOptions) -> Result<()> {
+    hibernal_kernel::heap::keep_little();
     // What can fail for a plain reason comes first, so that it leaves nothing behind.
     doctor::require_fit_host()?;
     let found = runsc::search(&options.host)?;
