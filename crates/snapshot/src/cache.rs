@@ -71,17 +71,23 @@ impl Cache {
     pub(crate) fn get(&self, name: &str) -> Option<Pin> {
         let mut contents = self.contents.lock();
         let item = contents.take(name)?;
-        if measure(item.pin.path()).is_ok_and(|now| now == item.measure) {
+        if item.is_intact() {
             return Some(contents.put(name, item.pin, item.measure));
         }
         self.destroy(contents, vec![item]);
         None
     }
 
-    /// Blocks. Moves `staged` in.
+    /// Blocks. Moves `staged` in, unless the item is there already: work whose caller gave up ends late,
+    /// and must not take a file from under those who have pinned it since.
     pub(crate) fn insert(&self, name: &str, staged: &Path) -> io::Result<Pin> {
         let (mut contents, path) = (self.contents.lock(), self.dir.join(name));
-        contents.take(name);
+        if let Some(item) = contents.take(name).filter(Item::is_intact) {
+            let pin = contents.put(name, item.pin, item.measure);
+            drop(contents);
+            remove(staged);
+            return Ok(pin);
+        }
         remove(&path);
         let pin = fs::rename(staged, &path).and_then(|()| contents.add(name, path));
         drop(contents);
@@ -136,6 +142,10 @@ impl Item {
     fn is_pinned(&self) -> bool {
         Arc::strong_count(&self.pin.0) > 1
     }
+
+    fn is_intact(&self) -> bool {
+        measure(self.pin.path()).is_ok_and(|now| now == self.measure)
+    }
 }
 
 impl Contents {
@@ -178,4 +188,26 @@ fn measure(path: &Path) -> io::Result<Measure> {
 /// What cannot be removed now goes at the next start.
 fn remove(path: &Path) {
     let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_copy_leaves_a_pinned_item_in_place_and_pinned() {
+        let [dir, scratch] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let cache = Cache::open(dir.path().into(), scratch.path(), 0).unwrap();
+        let insert = || {
+            let staged = scratch.path().join("staged");
+            fs::write(&staged, "same").unwrap();
+            cache.insert("pack", &staged).unwrap()
+        };
+        let pin = insert();
+        let inode = fs::metadata(pin.path()).unwrap().ino();
+        drop(insert());
+        cache.trim();
+        assert_eq!(fs::metadata(pin.path()).unwrap().ino(), inode);
+        assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+    }
 }

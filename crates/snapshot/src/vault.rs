@@ -253,7 +253,7 @@ impl Vault {
         if let Some(file) = self.find(&name)? {
             let decode = decode.clone();
             match blocking(move || decode(read_all(file)?)).await {
-                Err(Error::Damaged { .. } | Error::TooNew { .. }) if self.sealed.has(&name) => {
+                Err(Error::Damaged { .. } | Error::TooNew { .. }) if !self.outbox.join(&name).exists() => {
                     self.sealed.remove(&name, true)
                 }
                 decoded => return decoded,
