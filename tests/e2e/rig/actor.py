@@ -8,14 +8,14 @@ from urllib.parse import urlparse
 from rig.api import ate, policy, ref, unless_aborted
 from rig.snapshots import is_stored, uri
 from rig.waiting import until
+from rig.workspace import Workspace
 
 BALLAST = "/dev/shm/ballast /root/ballast /data/ballast"
 
 
-class Actor:
+class Actor(Workspace):
     def __init__(self, server, record):
-        self.server = server
-        self.ref = ref(record)
+        super().__init__(server, ref(record))
         self.name = record.metadata.name
         self.uid = record.metadata.uid
         self.target = {"ate-target-actor": f"{record.metadata.atespace}/{self.name}"}

@@ -1,6 +1,7 @@
 """A gRPC client that grpcio-tools generates from the protos, sharing no code with the server."""
 
 import contextlib
+import itertools
 from datetime import timedelta
 
 import grpc
@@ -11,6 +12,7 @@ from rig.waiting import PATIENCE
 
 ate = grpc.protos("substrate/ateapi/v1/ateapi.proto")
 ours = grpc.protos("hibernal/v1/hibernal.proto")
+workspace = grpc.protos("hibernal/v1/workspace.proto")
 legacy = grpc.protos("ateapi/ateapi.proto")
 credprovider, credprovider_services = grpc.protos_and_services("substrate/credprovider/v1/credprovider.proto")
 
@@ -24,7 +26,7 @@ def methods_of(*files):
     }
 
 
-METHODS = methods_of(ate.DESCRIPTOR, ours.DESCRIPTOR)
+METHODS = methods_of(ate.DESCRIPTOR, ours.DESCRIPTOR, workspace.DESCRIPTOR)
 LEGACY_METHODS = methods_of(legacy.DESCRIPTOR)
 
 
@@ -33,7 +35,10 @@ def path_of(method):
 
 
 class Calls:
-    """Each RPC is a method whose keywords are the request's fields: `api.GetActor(actor={...})`."""
+    """Each RPC is a method whose keywords are the request's fields: `api.GetActor(actor={...})`.
+
+    A stream of requests is given as dictionaries. Those of `then` follow, and are drawn as they are sent.
+    """
 
     def __init__(self, channel, methods):
         self.channel = channel
@@ -48,8 +53,9 @@ class Calls:
         )
         send = getattr(self.channel, shape)(path_of(method), request.SerializeToString, reply.FromString)
 
-        def call(*stream, timeout=PATIENCE, headers=(), **fields):
+        def call(*stream, then=(), timeout=PATIENCE, headers=(), **fields):
             self.called.add(rpc)
+            stream = itertools.chain(stream, then)
             sent = (request(**each) for each in stream) if method.client_streaming else request(**fields)
             return send(sent, timeout=timeout, metadata=headers)
 

@@ -50,6 +50,11 @@ class Atespace:
             "volume_mounts": MOUNTS,
         } | fields
 
+    def guest(self, image="static", **fields):
+        """A container that runs only the guest. `image` is as for `Server.image`."""
+        container = {"name": "main", "image": self.server.image(image), "guest_only": True}
+        return container | {"volume_mounts": MOUNTS} | fields
+
     def spec(self, *containers, name=None, limits=None, golden=True, fidelity=None, **fields):
         """A template's fields. By default: one shell, a durable /data, and its identity in /run/ate."""
         return {
@@ -92,6 +97,14 @@ class Atespace:
     def cold_actor(self, *containers, **fields):
         """An actor with a template of its own, without the wait for a golden snapshot."""
         return self.actor(self.template(*containers, golden=False, **fields))
+
+    def launch(self, template=None, name=None, image=None, egress_policy=None, **fields):
+        """A running actor, of a template or from the fields of a FromImage. By default it is only a guest."""
+        spec = {"metadata": self.named(name or unique("actor"))} | fields
+        if not image:
+            spec["actor_template"] = ref(template or self.server.guest_template)
+        record = self.server.api.LaunchActor(actor=spec, image=image, egress_policy=egress_policy)
+        return Actor(self.server, record)
 
     def empty(self):
         api = self.server.api

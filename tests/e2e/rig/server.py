@@ -136,6 +136,10 @@ class Server:
     def shell_template(self):
         return self.shared.template()
 
+    @functools.cached_property
+    def guest_template(self):
+        return self.shared.template(self.shared.guest())
+
     def sandboxes(self):
         return list((self.data_dir / "sandboxes").iterdir())
 
