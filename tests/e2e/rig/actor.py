@@ -75,9 +75,9 @@ class Actor(Workspace):
             Actor(self.server, it) for it in self.server.api.ForkActor(actor=self.ref, names=names).actors
         ]
 
-    def tag(self, name="tag", scope="ATESPACE", **fields):
+    def tag(self, name="tag", scope="ATESPACE", live=False, fidelity=None, **fields):
         tag = {"metadata": self.ref | {"name": name}, "scope": f"TAG_SCOPE_{scope}", "source_actor": self.ref}
-        return self.server.api.CreateTag(tag=tag | fields)
+        return self.server.api.CreateTag(tag=tag | fields, live=live, fidelity=fidelity)
 
     def hold(self, seconds, name="hold"):
         return self.server.api.HoldActor(actor=self.ref, name=name, duration=timedelta(seconds=seconds))

@@ -38,6 +38,7 @@ class Calls:
     """Each RPC is a method whose keywords are the request's fields: `api.GetActor(actor={...})`.
 
     A stream of requests is given as dictionaries. Those of `then` follow, and are drawn as they are sent.
+    With `wait=False`, a call that has one reply gives a future.
     """
 
     def __init__(self, channel, methods):
@@ -53,11 +54,11 @@ class Calls:
         )
         send = getattr(self.channel, shape)(path_of(method), request.SerializeToString, reply.FromString)
 
-        def call(*stream, then=(), timeout=PATIENCE, headers=(), **fields):
+        def call(*stream, then=(), wait=True, timeout=PATIENCE, headers=(), **fields):
             self.called.add(rpc)
             stream = itertools.chain(stream, then)
             sent = (request(**each) for each in stream) if method.client_streaming else request(**fields)
-            return send(sent, timeout=timeout, metadata=headers)
+            return (send if wait else send.future)(sent, timeout=timeout, metadata=headers)
 
         return call
 

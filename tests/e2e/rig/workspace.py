@@ -1,13 +1,17 @@
 """Commands and files in one container of an actor. Paths, arguments and data may be text or bytes."""
 
+import itertools
 import os
+import queue
+import signal
 from dataclasses import dataclass
 from datetime import timedelta
 
 from rig.api import METHODS
-from rig.waiting import PATIENCE
+from rig.waiting import PATIENCE, until
 
 PIECE = 1 << 20
+ODD_NAMES = [b"\xff\xfe", b"two\nlines", b" -rf *", b"back\\slash", "名前".encode(), b"\xe9" * 255]
 
 
 def command(argv, env=None, directory="", time_limit=None, **fields):
@@ -24,6 +28,30 @@ def command(argv, env=None, directory="", time_limit=None, **fields):
 def pieces(data):
     data = os.fsencode(data)
     return [{"data": data[start : start + PIECE]} for start in range(0, len(data), PIECE)]
+
+
+def sample_calls(pid):
+    """Fields for each method, which succeed in this order given a terminal and a listener on port 7000."""
+    process = {"process": {"pid": pid}}
+    return {
+        "Exec": {"command": {"argv": [b"true"]}},
+        "Attach": process,
+        "SendInput": process | {"data": b"\n"},
+        "Signal": process | {"signal": signal.SIGCONT},
+        "Resize": process | {"size": {"columns": 1, "rows": 1}},
+        "ListProcesses": {},
+        "WriteFile": {"path": b"/tmp/a", "data": b"a", "last": True},
+        "ReadFile": {"path": b"/tmp/a"},
+        "StatFile": {"path": b"/tmp/a"},
+        "ListFiles": {"path": b"/tmp"},
+        "MakeDirectory": {"path": b"/tmp/b"},
+        "MoveFile": {"path": b"/tmp/a", "destination": b"/tmp/b/a"},
+        "RemoveFile": {"path": b"/tmp/b/a"},
+        "WatchFiles": {"path": b"/tmp"},
+        "ReadArchive": {"path": b"/tmp"},
+        "WriteArchive": {"path": b"/tmp", "data": bytes(1024)},
+        "ForwardPort": {"port": 7000},
+    }
 
 
 @dataclass
@@ -106,8 +134,8 @@ class Workspace:
     def feed(self, pid, data, last=False):
         self.call("SendInput", process={"pid": pid}, data=os.fsencode(data), last=last)
 
-    def signal(self, pid, signal):
-        self.call("Signal", process={"pid": pid}, signal=signal)
+    def signal(self, pid, number):
+        self.call("Signal", process={"pid": pid}, signal=number)
 
     def processes(self):
         return {process.pid: process for process in self.call("ListProcesses")}
@@ -118,6 +146,21 @@ class Workspace:
     def write(self, path, data, **fields):
         return self.call("WriteFile", path=path, then=[*pieces(data), {"last": True}], **fields)
 
+    def call_each(self, before=lambda: None):
+        """Calls every method once, and takes its first reply."""
+        pid = self.spawn(["cat"], terminal={"columns": 80, "rows": 24})
+        self.spawn(["nc", "-ll", "-p", "7000", "-e", "cat"])
+        self.wait_for_port(7000)
+        for rpc, fields in sample_calls(pid).items():
+            before()
+            reply = self.call(rpc, **fields)
+            if METHODS[rpc].server_streaming:
+                next(reply)
+                reply.cancel()
+
+    def wait_for_port(self, port):
+        until(lambda: f":{port} " in self.run(["netstat", "-ltn"]), f"a listener on {port}")
+
     def stat(self, path, **fields):
         return self.call("StatFile", path=path, **fields)
 
@@ -126,3 +169,33 @@ class Workspace:
         return {
             file.path: file for each in self.call("ListFiles", path=path, **fields) for file in each.files
         }
+
+
+class Upload:
+    """A WriteFile that stays open until the test ends it. Nothing else may write in the actor meanwhile."""
+
+    def __init__(self, actor, path):
+        self.actor = actor
+        self._disk_before = self._disk_used()
+        self._parts = queue.SimpleQueue()
+        first = {"actor": actor.ref, "path": os.fsencode(path)}
+        rest = itertools.chain.from_iterable(iter(self._parts.get, None))
+        self.call = actor.server.api.WriteFile(first, then=rest, wait=False)
+        self.call.add_done_callback(lambda _: self._parts.put(None))
+
+    def _disk_used(self):
+        return int(self.actor.run(["df", "-P", "/data"]).split()[-4])
+
+    def send(self, data):
+        self._parts.put(pieces(data))
+
+    def keep_sending(self, data, times=1000):
+        self._parts.put(itertools.repeat({"data": data}, times))
+
+    def wait_until_begun(self):
+        until(lambda: self._disk_used() > self._disk_before + 512, "half a mebibyte to reach the disk")
+
+    def finish(self):
+        self._parts.put([{"last": True}])
+        self._parts.put(None)
+        return self.call.result()
