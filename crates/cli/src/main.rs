@@ -10,6 +10,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use client::exit::ExitWith;
 use client::output::{self, ClosedStdout};
 
 #[derive(Parser)]
@@ -55,8 +56,11 @@ fn main() -> ExitCode {
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     match run(cli, binary) {
         Err(error) if !error.is::<ClosedStdout>() => {
-            output::note(format_args!("error: {}", output::explain(&error)));
-            ExitCode::FAILURE
+            let message = output::explain(&error);
+            if !message.is_empty() {
+                output::note(format_args!("error: {message}"));
+            }
+            error.downcast_ref().map_or(ExitCode::FAILURE, |ExitWith(status)| ExitCode::from(*status))
         }
         _ => ExitCode::SUCCESS,
     }
@@ -163,6 +167,21 @@ mod tests {
             "get access-policy",
             "get access-policy -a demo --global",
             "update quota -a demo",
+            "exec a -a demo",
+            "exec a -a demo --tag 12 -- true",
+            "kill a 12 -a demo -s NOPE",
+            "launch -a demo",
+            "launch -a demo --template t --image app",
+            "launch -a demo --template t -- true",
+            "launch -a demo --tag g --memory 2Gi",
+            "create actor a -a demo --template t --time-zone UTC",
+            "create actor a -a demo --template t --alarm-command true",
+            "get actor a -a demo -l a=b",
+            "delete actors -a demo",
+            "delete actors -a demo --selector=",
+            "delete actor a -a demo -l a=b",
+            "update actors -a demo -l a=b --label c=d",
+            "update actors -a demo -l a=b --template t --dry-run",
         ] {
             assert!(parse(line).is_err(), "{line}");
         }

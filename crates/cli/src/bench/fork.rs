@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use hibernal_api::ate::WakeTier;
+use hibernal_api::hibernal;
 
 use super::report::{NO_SLOWER, Sample};
 use super::server::reference;
@@ -45,7 +46,8 @@ pub async fn measure(trial: &mut Trial<'_>) -> Result<()> {
 async fn time_fork(trial: &Trial<'_>, clones: usize) -> Result<Sample> {
     let names: Vec<_> = (0..clones).map(|index| format!("clone-{index}")).collect();
     let replies = async {
-        trial.server.api.fork(&reference(SOURCE), names.clone()).await?;
+        let clones = names.iter().map(|name| hibernal::Clone { name: name.clone(), ..Default::default() });
+        trial.server.api.fork(&reference(SOURCE), clones.collect()).await?;
         try_join_all(names.iter().map(|name| trial.request(name, 2))).await
     };
     let sample = trial.time_hibernal(&names, replies).await?;

@@ -20,6 +20,7 @@ mod suspend;
 mod trial;
 mod wakes;
 mod workload;
+mod workspace;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
@@ -52,7 +53,7 @@ pub struct BenchArgs {
     /// Where to keep temporary data; on a disk, or syncs cost nothing
     #[arg(long, value_name = "DIR", default_value = "/var/tmp")]
     scratch: PathBuf,
-    /// Samples on each side [default: 1 to 10, by case]
+    /// Samples on each side [default: 1 to 30, by case]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     samples: Option<u16>,
     /// How many suspended actors density makes [default: 10000]
@@ -93,6 +94,10 @@ enum Case {
     Ingress,
     /// The same from an actor to a TLS origin: passed through, and with a secret injected
     Egress,
+    /// Running `true` in an actor, and getting its status
+    Exec,
+    /// Copying a large file, and many small ones, in and out
+    Files,
     /// Very many idle actors, and what the server then costs; takes most of an hour
     Density,
 }
@@ -171,6 +176,9 @@ impl Bench {
         if self.wants(Case::Egress) {
             proxies::egress::measure(self).await?;
         }
+        if self.wants(Case::Exec) || self.wants(Case::Files) {
+            workspace::measure(self).await?;
+        }
         if self.wants(Case::Density) {
             density::measure(self).await?;
         }
@@ -236,6 +244,7 @@ impl Bench {
             Case::Image => &[],
             Case::Ingress | Case::Egress => &[Workload::Static],
             Case::Stored | Case::Density => &[Workload::Python],
+            Case::Exec | Case::Files => &[workspace::WORKLOAD],
             _ => self.workloads(),
         };
         self.wants(case) && workloads.contains(&workload)

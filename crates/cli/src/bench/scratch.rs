@@ -54,7 +54,7 @@ impl Scratch {
     pub async fn clear(&self) -> Result<()> {
         processes::end_all().await?;
         let swept = server::sweep(&self.server_dir()).await;
-        stock::sweep().and(swept)?;
+        stock::sweep(&self.baseline_dir()).and(swept)?;
         [self.server_dir(), self.baseline_dir(), self.bucket_dir()]
             .iter()
             .filter(|dir| dir.exists())

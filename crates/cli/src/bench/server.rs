@@ -76,17 +76,21 @@ impl Server {
         Ok(())
     }
 
+    /// This program, set to use this server.
+    pub fn client(&self) -> Result<Command> {
+        hibernal(&self.dir)
+    }
+
     /// Returns the image's reference.
     pub async fn import(&self, layout: &Path) -> Result<String> {
-        let printed = output(hibernal(&self.dir)?.args(["import", "image"]).arg(layout), None).await?;
+        let printed = output(self.client()?.args(["import", "image"]).arg(layout), None).await?;
         Ok(printed.trim().to_owned())
     }
 
     /// Makes the template of every later actor, and waits for its golden snapshot.
     pub async fn deploy(&self, workload: Workload, layout: &Path) -> Result<()> {
         let name_file = json!({"field": "ACTOR_METADATA_FIELD_NAME", "path": "name"});
-        let template = json!({
-            "metadata": {"atespace": ATESPACE, "name": TEMPLATE},
+        self.create_template(json!({
             "containers": [{
                 "name": "main",
                 "image": self.import(layout).await?,
@@ -101,12 +105,23 @@ impl Server {
                 {"name": "data", "durableDir": {}},
                 {"name": "identity", "systemInfo": {"dataSources": [{"actorMetadata": {"items": [name_file]}}]}},
             ],
-            "resources": {"limits": {"cpuMillicores": 2000, "memoryBytes": "2Gi"}},
-        });
+        }))
+        .await
+    }
+
+    /// The same for actors in which only the guest runs.
+    pub async fn deploy_guest(&self, layout: &Path) -> Result<()> {
+        let container = json!({"name": "main", "image": self.import(layout).await?, "guestOnly": true});
+        self.create_template(json!({"containers": [container]})).await
+    }
+
+    async fn create_template(&self, mut template: Value) -> Result<()> {
+        template["metadata"] = json!({"atespace": ATESPACE, "name": TEMPLATE});
+        template["resources"] = json!({"limits": {"cpuMillicores": 2000, "memoryBytes": "2Gi"}});
         let manifest = self.dir.with_extension("json");
         fs::write(&manifest, template.to_string())?;
         self.api.create_atespace(&ATESPACE.parse()?).await?;
-        let mut create = hibernal(&self.dir)?;
+        let mut create = self.client()?;
         output(create.args(["create", "actor-template", "--wait", "-f"]).arg(manifest), None).await.map(drop)
     }
 

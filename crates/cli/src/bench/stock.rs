@@ -1,7 +1,7 @@
-//! The baseline for starts and wakes: plain `runsc`, with every flag at its default.
+//! The baseline for starts, wakes and commands: plain `runsc`, with every flag at its default unless said.
 
 use std::cell::Cell;
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use hibernal_kernel::namespace::on_scratch_thread;
 use hibernal_sandbox::network::{ACTOR_ADDRESS, GATEWAY_ADDRESS};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::{Value, json};
+use tokio::process::Command;
 
 use super::http::Route;
 use super::processes::{self, command, output};
@@ -17,6 +19,8 @@ use super::scratch::Scratch;
 use super::workload::{self, PORT, PROBE_PATH, Workload};
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+/// Where the host overlay is mounted, if there is one.
+const OVERLAY: &str = "overlay";
 const INNER_MAC: &str = "02:00:00:00:00:02";
 const OUTER_MAC: &str = "02:00:00:00:00:01";
 
@@ -33,6 +37,8 @@ pub struct Stock {
 pub struct Slot {
     id: String,
     bundle: PathBuf,
+    /// For every `runsc` command.
+    flags: &'static [&'static str],
     outer: File,
     _inner: File,
 }
@@ -71,13 +77,38 @@ impl Stock {
     }
 
     pub async fn prepare(&self) -> Result<Slot> {
+        self.prepare_with(&self.rootfs, &self.process, &[]).await
+    }
+
+    /// A running sandbox that does nothing. Like an actor's, its root is a host overlay over the image.
+    pub async fn idle_on_host_overlay(&self) -> Result<Slot> {
+        let [root, upper, work] = [OVERLAY, "upper", "work"].map(|name| self.dir.join(name));
+        [&root, &upper, &work].into_iter().try_for_each(fs::create_dir)?;
+        let (lower, upper, work) = (self.rootfs.display(), upper.display(), work.display());
+        let options = CString::new(format!("lowerdir={lower},upperdir={upper},workdir={work}"))?;
+        mount("overlay", &root, "overlay", MountFlags::empty(), &*options)
+            .context("cannot mount an overlay")?;
+        let mut process = self.process.clone();
+        process["args"] = json!(["sleep", "infinity"]);
+        let slot = self.prepare_with(&root, &process, &["--overlay2=none"]).await?;
+        self.run(&slot, "create", &[]).await?;
+        self.run(&slot, "start", &[]).await?;
+        Ok(slot)
+    }
+
+    /// `runsc exec`, ready for a program and its arguments.
+    pub fn exec(&self, slot: &Slot) -> Command {
+        self.runsc(slot, "exec", &[])
+    }
+
+    async fn prepare_with(&self, root: &Path, process: &Value, flags: &'static [&str]) -> Result<Slot> {
         // `runsc` takes a prefix of an id for the id, so all have one length.
         let id = format!("{}{:06}", id_prefix(), self.made.replace(self.made.get() + 1));
         let (inner, outer) = networks().await?;
         let spec = json!({
             "ociVersion": "1.1.0",
-            "root": {"path": self.rootfs},
-            "process": self.process,
+            "root": {"path": root},
+            "process": process,
             "linux": {"namespaces": [
                 {"type": "pid"}, {"type": "mount"}, {"type": "ipc"}, {"type": "uts"},
                 {"type": "network", "path": path_of(&inner)},
@@ -86,7 +117,7 @@ impl Stock {
         let bundle = self.dir.join(&id);
         fs::create_dir(&bundle)?;
         fs::write(bundle.join("config.json"), spec.to_string())?;
-        Ok(Slot { id, bundle, outer, _inner: inner })
+        Ok(Slot { id, bundle, flags, outer, _inner: inner })
     }
 
     /// Boots the workload, and saves it once its probe passes.
@@ -129,17 +160,25 @@ impl Stock {
     async fn run(&self, slot: &Slot, verb: &str, flags: &[&OsStr]) -> Result<()> {
         // Not a pipe, because the sandbox keeps it open.
         let log = slot.bundle.join("log");
-        let mut runsc = command(&self.runsc);
-        runsc.arg("-root").arg(self.dir.join("state")).arg(verb).args(flags).arg(&slot.id);
-        runsc.current_dir(&slot.bundle).stderr(File::options().create(true).append(true).open(&log)?);
+        let mut runsc = self.runsc(slot, verb, flags);
+        runsc.stderr(File::options().create(true).append(true).open(&log)?);
         let status = processes::spawn(&mut runsc, None)?.wait().await?;
         ensure!(status.success(), "stock `runsc {verb}` failed: {}", fs::read_to_string(&log)?.trim());
         Ok(())
     }
+
+    fn runsc(&self, slot: &Slot, verb: &str, flags: &[&OsStr]) -> Command {
+        let mut runsc = command(&self.runsc);
+        runsc.current_dir(&slot.bundle).arg("-root").arg(self.dir.join("state")).args(slot.flags);
+        runsc.arg(verb).args(flags).arg(&slot.id);
+        runsc
+    }
 }
 
-/// Removes the cgroups of sandboxes that were killed.
-pub fn sweep() -> Result<()> {
+/// Removes the overlay in `dir`, and the cgroups of sandboxes that were killed.
+pub fn sweep(dir: &Path) -> Result<()> {
+    // Most cases mount none.
+    let _ = unmount(dir.join(OVERLAY), UnmountFlags::DETACH);
     let hierarchies = fs::read_dir(CGROUP_ROOT)?.flatten().map(|entry| entry.path());
     for hierarchy in hierarchies.chain([CGROUP_ROOT.into()]) {
         for cgroup in fs::read_dir(hierarchy).into_iter().flatten().flatten() {

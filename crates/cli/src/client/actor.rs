@@ -5,12 +5,14 @@ use std::num::NonZeroU16;
 use anyhow::Result;
 use clap::{ArgGroup, Args, ValueEnum};
 use hibernal_api::ate::{Actor, ActorState, DurabilityMode, Selector, Snapshot};
+use hibernal_api::hibernal::WatchActorsRequest;
 use prost_types::Timestamp;
 
-use super::grammar::{self, Labels, Named, Query};
+use super::details::{self, DetailArgs, RemovalArgs};
+use super::grammar::{self, Labels, Named, Query, Selected};
 use super::output::note;
 use super::policy::PolicyArgs;
-use super::{Connection, Output, calls, change};
+use super::{Connection, Output, batch, calls, change, watch};
 
 #[derive(Args)]
 pub struct CreateArgs {
@@ -22,33 +24,75 @@ pub struct CreateArgs {
     /// Start from this tag's snapshot, as NAME or ATESPACE/NAME [default: the template's golden one]
     #[arg(long)]
     tag: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+// Of a new actor.
+#[derive(Args)]
+pub struct Settings {
     /// A port that anyone may reach through the gateway, with no credential; repeat it for more
     #[arg(long, value_name = "PORT")]
     public_port: Vec<NonZeroU16>,
     #[command(flatten)]
+    details: DetailArgs,
+    #[command(flatten)]
     policy: PolicyArgs,
 }
 
+impl Settings {
+    pub fn actor(&self) -> Result<Actor> {
+        self.policy.check()?;
+        let mut actor = Actor { public_ports: port_numbers(&self.public_port), ..Default::default() };
+        self.details.apply(&mut actor);
+        self.policy.apply(&mut actor);
+        Ok(actor)
+    }
+}
+
 #[derive(Args)]
-#[command(group = ArgGroup::new("change").required(true).multiple(true).args(PolicyArgs::FLAGS))]
+pub struct GetArgs {
+    #[command(flatten)]
+    query: Query,
+    /// Only actors with these labels
+    #[arg(short = 'l', long, conflicts_with = "name", value_name = "KEY=VALUE,...", value_parser = grammar::labels)]
+    selector: Option<Labels>,
+    /// Then print each change, without end
+    #[arg(short, long)]
+    watch: bool,
+}
+
+/// The changes that are made to one actor at a time.
+fn own_changes() -> impl Iterator<Item = &'static str> {
+    let here = ["worker_selector", "public_port", "no_public_ports"];
+    here.into_iter().chain(DetailArgs::FLAGS).chain(RemovalArgs::FLAGS).chain(PolicyArgs::FLAGS)
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("change").required(true).multiple(true).arg("template").args(own_changes()))]
+#[command(mut_arg("selector", |flag| flag.conflicts_with("dry_run").conflicts_with_all(own_changes())))]
 pub struct UpdateArgs {
     #[command(flatten)]
-    actor: Named,
-    /// Move a suspended actor to this template, after saying what it will lose
-    #[arg(long, group = "change")]
+    actor: Selected,
+    /// Move a suspended actor to this template, after saying what it will lose; with -l, running ones too
+    #[arg(long)]
     template: Option<String>,
     /// Labels that its worker must have; empty to clear them
-    #[arg(long, group = "change", value_name = "KEY=VALUE,...", value_parser = grammar::labels)]
+    #[arg(long, value_name = "KEY=VALUE,...", value_parser = grammar::labels)]
     worker_selector: Option<Labels>,
     /// The ports that anyone may reach, in place of those before; repeat it for more
-    #[arg(long, group = "change", value_name = "PORT")]
+    #[arg(long, value_name = "PORT")]
     public_port: Vec<NonZeroU16>,
     /// Make every port need a credential again
-    #[arg(long, group = "change", conflicts_with = "public_port")]
+    #[arg(long, conflicts_with = "public_port")]
     no_public_ports: bool,
     /// Only say what the move to --template would lose
     #[arg(long, requires = "template")]
     dry_run: bool,
+    #[command(flatten)]
+    details: DetailArgs,
+    #[command(flatten)]
+    removals: RemovalArgs,
     #[command(flatten)]
     policy: PolicyArgs,
 }
@@ -81,22 +125,26 @@ impl From<Mode> for DurabilityMode {
 }
 
 pub async fn create(api: &Connection, args: CreateArgs) -> Result<Actor> {
-    args.policy.check()?;
     let settings = Actor {
         actor_template: Some(args.actor.resolve(&args.template)),
         source_tag: args.tag.map(|tag| args.actor.resolve(&tag)),
-        policy: args.policy.over(None),
-        public_ports: port_numbers(&args.public_port),
-        ..Default::default()
+        ..args.settings.actor()?
     };
     api.create_actor_with(&args.actor.to_ref(), settings).await
 }
 
-pub async fn get(api: &Connection, query: Query, output: Output) -> Result<()> {
+pub async fn get(api: &Connection, args: GetArgs, output: Output) -> Result<()> {
+    let query = args.query;
+    let selector = args.selector.map(|labels| Selector { match_labels: labels });
+    if args.watch {
+        let (atespace, name) = (query.within.atespace().into(), query.named().unwrap_or_default().name);
+        return watch::print(api, WatchActorsRequest { atespace, name, selector, after_revision: 0 }, output)
+            .await;
+    }
     if let Some(name) = query.named() {
         return show(api.actor(&name).await?, output);
     }
-    let actors = api.actors(query.within.atespace()).await?;
+    let actors = api.selected_actors(query.within.atespace(), selector).await?;
     let delayed: Vec<_> = actors.iter().filter_map(upload_delay).collect();
     output.list(actors)?;
     if let (Output::Table, [first, others @ ..]) = (output, &delayed[..]) {
@@ -117,7 +165,8 @@ pub fn show(actor: Actor, output: Output) -> Result<()> {
         format!("held awake by {} until {end}", hold.name)
     });
     let public = actor.public_ports.iter().map(|port| format!("port {port} is public"));
-    let notes: Vec<_> = crash.into_iter().chain(upload_delay(&actor)).chain(holds).chain(public).collect();
+    let troubles = crash.into_iter().chain(upload_delay(&actor));
+    let notes: Vec<_> = troubles.chain(holds).chain(public).chain(details::notes(&actor)).collect();
     output.one(actor)?;
     if output == Output::Table {
         notes.iter().for_each(note);
@@ -134,7 +183,10 @@ fn upload_delay(actor: &Actor) -> Option<String> {
 pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Result<()> {
     args.policy.check()?;
     let name = args.actor.to_ref();
-    let template = args.template.as_ref().map(|template| args.actor.resolve(template));
+    let template = args.template.as_ref().map(|template| grammar::resolve(&args.actor.atespace, template));
+    if let (Some(labels), Some(template)) = (&args.actor.selector, &template) {
+        return batch::move_to(api, name.atespace, labels.clone(), template.clone(), output).await;
+    }
     let mut destination = None;
     if let Some(template) = &template {
         let preview = api.preview_template_change(&name, template).await?;
@@ -162,6 +214,8 @@ pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Resul
         if args.no_public_ports || !args.public_port.is_empty() {
             actor.public_ports = port_numbers(&args.public_port);
         }
+        args.removals.apply(actor);
+        args.details.apply(actor);
         args.policy.apply(actor);
     };
     let updated = api.update_actor(&name, change).await?;
@@ -169,6 +223,13 @@ pub async fn update(api: &Connection, args: UpdateArgs, output: Output) -> Resul
         change::note_way_back(&updated, &template);
     }
     output.one(updated)
+}
+
+pub async fn delete(api: &Connection, actors: Selected, output: Output) -> Result<()> {
+    match actors.selector {
+        Some(labels) => batch::delete(api, actors.atespace.to_string(), labels, output).await,
+        None => output.deleted(api.delete_actor(&actors.to_ref()).await?),
+    }
 }
 
 fn port_numbers(ports: &[NonZeroU16]) -> Vec<i32> {

@@ -109,8 +109,11 @@ impl Options {
         Ok(Connection::open(&self.config()?).await?.with_preview(self.preview))
     }
 
-    pub fn token_is_on_stdin(&self) -> bool {
-        self.token_file.as_deref().is_some_and(|file| file == "-")
+    /// For a verb that reads standard input itself.
+    pub fn reserve_stdin(&self) -> Result<()> {
+        let is_taken = self.token_file.as_deref().is_some_and(|file| file == "-");
+        ensure!(!is_taken, "this reads standard input, so --token-file must name a file");
+        Ok(())
     }
 
     /// Takes nothing from saved settings.

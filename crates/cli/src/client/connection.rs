@@ -12,6 +12,7 @@ use hibernal_api::admit::PREVIEW_HEADER;
 use hibernal_api::ate::control_client::ControlClient;
 use hibernal_api::hibernal::SignInResponse;
 use hibernal_api::hibernal::hibernal_client::HibernalClient;
+use hibernal_api::hibernal::workspace_client::WorkspaceClient;
 use http::Uri;
 use http_body_util::{BodyExt, Limited};
 use tonic::client::GrpcService;
@@ -26,7 +27,9 @@ use super::tls;
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Calls have no deadline here, as an import may rightly take long; pings notice a dead server.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
-const WINDOW_BYTES: u32 = 16 << 20;
+/// For each stream. The connection's is larger, so that one that stalls holds up no other.
+const WINDOW_BYTES: u32 = 8 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
 /// A page holds up to 1000 resources.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
@@ -53,6 +56,11 @@ impl Connection {
         }
     }
 
+    /// Another connection, with the same credentials.
+    pub async fn reopen(&self) -> Result<Self> {
+        Ok(Self { channel: connect(&self.config).await?.0, ..self.clone() })
+    }
+
     pub fn with_token(mut self, token: &str) -> Result<Self> {
         let mut authorization = AsciiMetadataValue::try_from(format!("Bearer {token}"))?;
         authorization.set_sensitive(true);
@@ -71,6 +79,10 @@ impl Connection {
 
     pub fn hibernal(&self) -> HibernalClient<Transport> {
         HibernalClient::new(self.transport()).max_decoding_message_size(MAX_REPLY_BYTES)
+    }
+
+    pub fn workspace(&self) -> WorkspaceClient<Transport> {
+        WorkspaceClient::new(self.transport())
     }
 
     pub fn token(&self) -> Option<&str> {
@@ -127,7 +139,8 @@ async fn connect(config: &ClientConfig) -> Result<(Channel, String)> {
         .with_context(|| format!("{api:?} is not an API address; write it as HOST:PORT"))?
         .tcp_nodelay(true)
         .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(4 * WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
         .http2_keep_alive_interval(PING_INTERVAL);
     let host = bare_host(endpoint.uri());
     let names = match (config.server_name.as_str(), given(&config.ca_file)) {

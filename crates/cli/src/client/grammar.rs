@@ -2,20 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::bail;
 use clap::{Args, Subcommand};
 use hibernal_api::ate::ObjectRef;
 use hibernal_api::names::Label;
 
 use super::policies::{self, Scope};
 use super::{
-    access, actor, import, login, logs, proxy, quota, run, secret, signing, snapshot, tag, template, tier,
-    worker,
+    access, actor, cp, e2b, events, exec, forward, import, launch, login, logs, process, proxy, quota, run,
+    secret, signing, snapshot, tag, template, tier, usage, wait, worker,
 };
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Run an image as an actor and print its URL; run it again to redeploy
     Run(run::RunArgs),
+    /// Create and start actors, from a template, a tag or an image
+    Launch(launch::LaunchArgs),
     /// Create an atespace, a template, an actor, a tag, a policy, a secret, a token or a link
     #[command(subcommand)]
     Create(Create),
@@ -54,14 +57,27 @@ pub enum Command {
     /// Delete a resource, a signing key or an old runtime
     #[command(subcommand)]
     Delete(Delete),
+    /// Run a command in an actor
+    Exec(exec::ExecArgs),
+    /// Follow a command that `exec` started
+    Attach(exec::AttachArgs),
+    /// Send a signal to a command that `exec` started
+    Kill(process::KillArgs),
+    /// Copy files into or out of an actor
+    Cp(cp::CopyArgs),
+    /// Forward TCP connections to an actor's loopback
+    PortForward(forward::ForwardArgs),
+    /// Wait until an actor's job ends, or it reaches a state
+    Wait(wait::WaitArgs),
+    /// Print the events that an actor has posted
+    Events(events::EventsArgs),
     /// Print an actor's logs
     Logs(logs::LogsArgs),
-    /// Forward local ports to an actor
+    /// Forward local ports to an actor's HTTP, through the gateway
     #[command(subcommand)]
     Proxy(OnActor<proxy::ProxyArgs>),
-    /// Show how much of each worker is allocated
-    #[command(subcommand)]
-    Top(Top),
+    /// Show what running actors use, or how much of each worker is allocated
+    Top(usage::TopArgs),
     /// Load an image without a registry
     #[command(subcommand)]
     Import(Import),
@@ -90,6 +106,9 @@ pub enum Create {
     /// Templates, from a manifest
     #[command(alias = "actor-templates")]
     ActorTemplate(template::CreateArgs),
+    /// A template for E2B's SDKs, from an image
+    #[command(alias = "e2b-templates")]
+    E2bTemplate(e2b::TemplateArgs),
     /// An actor, which starts out suspended
     #[command(alias = "actors")]
     Actor(actor::CreateArgs),
@@ -123,7 +142,10 @@ pub enum Get {
     ActorTemplate(Query),
     /// Actors
     #[command(alias = "actors")]
-    Actor(Query),
+    Actor(actor::GetArgs),
+    /// The commands that `exec` has started in one actor
+    #[command(alias = "processes")]
+    Process(process::ListArgs),
     /// The snapshots that one actor keeps
     #[command(alias = "snapshots")]
     Snapshot(Named),
@@ -172,7 +194,7 @@ pub enum Get {
 
 #[derive(Subcommand)]
 pub enum Update {
-    /// An actor's template, worker selector, public ports or policy
+    /// An actor's template or settings, or the template of all with some labels
     #[command(alias = "actors")]
     Actor(actor::UpdateArgs),
     /// A tag's scope
@@ -200,9 +222,9 @@ pub enum Delete {
     /// A template
     #[command(alias = "actor-templates")]
     ActorTemplate(Named),
-    /// An actor, in any state, with its snapshots
+    /// An actor, or all with some labels, in any state, with their snapshots
     #[command(alias = "actors")]
-    Actor(Named),
+    Actor(Selected),
     /// A tag; actors that started from it keep working
     #[command(alias = "tags")]
     Tag(Named),
@@ -241,6 +263,9 @@ pub enum OnActor<A: Args> {
 
 #[derive(Subcommand)]
 pub enum Top {
+    /// Running actors, busiest first; this is the default
+    #[command(alias = "actors")]
+    Actor(usage::Query),
     /// Workers
     #[command(alias = "workers")]
     Worker(worker::Query),
@@ -280,10 +305,34 @@ impl Named {
         ObjectRef { atespace: self.atespace.to_string(), name: self.name.to_string() }
     }
 
-    /// Reads `ATESPACE/NAME`, or a `NAME` in the same atespace as this.
     pub fn resolve(&self, other: &str) -> ObjectRef {
-        let (atespace, name) = other.split_once('/').unwrap_or((self.atespace.as_str(), other));
-        ObjectRef { atespace: atespace.into(), name: name.into() }
+        resolve(&self.atespace, other)
+    }
+}
+
+/// Reads `ATESPACE/NAME`, or a `NAME` in `atespace`.
+pub fn resolve(atespace: &Label, text: &str) -> ObjectRef {
+    let (atespace, name) = text.split_once('/').unwrap_or((atespace.as_str(), text));
+    ObjectRef { atespace: atespace.into(), name: name.into() }
+}
+
+#[derive(Args)]
+pub struct Selected {
+    #[arg(required_unless_present = "selector")]
+    name: Option<Label>,
+    /// The atespace that it is in
+    #[arg(short, long)]
+    pub atespace: Label,
+    /// In place of a name: every actor with these labels
+    #[arg(short = 'l', long, conflicts_with = "name", value_name = "KEY=VALUE,...", value_parser = some_labels)]
+    pub selector: Option<Labels>,
+}
+
+impl Selected {
+    /// For when there is no selector.
+    pub fn to_ref(&self) -> ObjectRef {
+        let name = self.name.as_ref().map(Label::to_string).unwrap_or_default();
+        ObjectRef { atespace: self.atespace.to_string(), name }
     }
 }
 
@@ -326,8 +375,19 @@ impl Within {
 /// For verbs whose noun `actor` may be left out. Alone, that word is a name.
 pub fn after_noun(words: &[Label]) -> &[Label] {
     match words {
-        [noun, names @ ..] if !names.is_empty() && matches!(noun.as_str(), "actor" | "actors") => names,
+        [noun, names @ ..] if !names.is_empty() && is_actor_noun(noun.as_str()) => names,
         _ => words,
+    }
+}
+
+pub fn is_actor_noun(word: &str) -> bool {
+    matches!(word, "actor" | "actors")
+}
+
+pub fn one_actor<'a>(words: &'a [Label], verb: &str) -> anyhow::Result<&'a Label> {
+    match after_noun(words) {
+        [name] => Ok(name),
+        _ => bail!("{verb} takes one actor: `{verb} actor NAME -a ATESPACE`"),
     }
 }
 
@@ -342,4 +402,9 @@ pub fn labels(text: &str) -> Result<Labels, String> {
         _ => Err(format!("{pair:?} is not KEY=VALUE; selectors match on equality only")),
     };
     text.split(',').filter(|pair| !pair.is_empty()).map(pair).collect()
+}
+
+/// An empty variable in a script must not select everything.
+fn some_labels(text: &str) -> Result<Labels, String> {
+    Some(labels(text)?).filter(|labels| !labels.is_empty()).ok_or_else(|| "give at least one label".into())
 }

@@ -7,15 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use hibernal_api::hibernal::{Image, ImportImageRequest, ImportImageResponse};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio_stream::StreamExt;
-use tokio_stream::wrappers::ReceiverStream;
 
+use super::chunks::{self, Chunks};
 use super::progress::Progress;
 use super::{Connection, Output};
 
-const CHUNK_BYTES: usize = 1 << 20;
-const CHUNKS_AHEAD: usize = 4;
 /// `blobs/sha256/DIGEST` is the deepest path in a layout.
 const LAYOUT_DEPTH: usize = 3;
 
@@ -56,7 +54,7 @@ pub fn is_layout(directory: &Path) -> bool {
     ["oci-layout", "index.json", "manifest.json"].iter().any(|name| directory.join(name).is_file())
 }
 
-/// Imports what `write` produces. It runs on a thread of its own, so reading overlaps sending.
+/// Imports what `write` produces.
 pub async fn send(
     api: &Connection,
     subject: &str,
@@ -64,17 +62,10 @@ pub async fn send(
     total_bytes: u64,
     write: impl FnOnce(&mut Chunks) -> Result<()> + Send + 'static,
 ) -> Result<Vec<Image>> {
-    let (sender, receiver) = mpsc::channel(CHUNKS_AHEAD);
-    let mut chunks = Chunks { buffer: Vec::with_capacity(CHUNK_BYTES), sender };
-    let writing = tokio::task::spawn_blocking(move || {
-        let written = write(&mut chunks).and_then(|()| Ok(chunks.flush()?));
-        // If the server stopped listening, its reply says why.
-        if chunks.sender.is_closed() { Ok(()) } else { written }
-    });
-
+    let (chunks, writing) = chunks::produce(write);
     let (count_sent, mut sent) = watch::channel(0);
     let mut name = name.unwrap_or_default().to_owned();
-    let requests = ReceiverStream::new(receiver).map(move |chunk| {
+    let requests = chunks.map(move |chunk| {
         count_sent.send_modify(|sent| *sent += chunk.len() as u64);
         ImportImageRequest { chunk: chunk.into(), name: mem::take(&mut name) }
     });
@@ -97,31 +88,9 @@ pub async fn send(
     }
 }
 
-pub fn copy(mut source: impl io::Read, chunks: &mut Chunks) -> Result<()> {
-    io::copy(&mut source, chunks)?;
+pub fn copy(source: impl io::Read, chunks: &mut Chunks) -> Result<()> {
+    chunks.append(source)?;
     Ok(())
-}
-
-/// Gathers what is written to it into messages.
-pub struct Chunks {
-    buffer: Vec<u8>,
-    sender: mpsc::Sender<Vec<u8>>,
-}
-
-impl Write for Chunks {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.buffer.len() == CHUNK_BYTES {
-            self.flush()?;
-        }
-        let taken = bytes.len().min(CHUNK_BYTES - self.buffer.len());
-        self.buffer.extend_from_slice(&bytes[..taken]);
-        Ok(taken)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        let chunk = mem::replace(&mut self.buffer, Vec::with_capacity(CHUNK_BYTES));
-        self.sender.blocking_send(chunk).map_err(|_| io::ErrorKind::BrokenPipe.into())
-    }
 }
 
 /// The sizes and relative paths of a layout's files. Links are followed.
@@ -157,22 +126,22 @@ fn write_tar(root: &Path, mut files: Vec<(u64, PathBuf)>, out: impl Write) -> Re
 mod tests {
     use std::io::Read;
 
+    use super::chunks::CHUNK_BYTES;
     use super::*;
 
-    #[test]
-    fn a_layout_becomes_a_tar_in_bounded_chunks() {
+    #[tokio::test]
+    async fn a_layout_becomes_a_tar_in_bounded_chunks() {
         let layout = tempfile::tempdir().unwrap();
         let layer: Vec<u8> = (0..2 * CHUNK_BYTES + 7).map(|n| (n % 251) as u8).collect();
         fs::create_dir_all(layout.path().join("blobs/sha256")).unwrap();
         fs::write(layout.path().join("blobs/sha256/aa"), &layer).unwrap();
         fs::write(layout.path().join("index.json"), "{}").unwrap();
 
-        let (sender, mut receiver) = mpsc::channel(8);
-        let mut chunks = Chunks { buffer: Vec::new(), sender };
-        write_tar(layout.path(), list_files(layout.path(), Path::new("")).unwrap(), &mut chunks).unwrap();
-        chunks.flush().unwrap();
-
-        let received: Vec<_> = std::iter::from_fn(|| receiver.try_recv().ok()).collect();
+        let root = layout.path().to_owned();
+        let (chunks, writing) =
+            chunks::produce(move |out| write_tar(&root, list_files(&root, Path::new(""))?, out));
+        let received: Vec<_> = chunks.collect().await;
+        writing.await.unwrap().unwrap();
         assert!(received.len() == 3 && received.iter().all(|chunk| chunk.len() <= CHUNK_BYTES));
         let mut archive = tar::Archive::new(io::Cursor::new(received.concat()));
         let files = archive.entries().unwrap().map(|entry| {

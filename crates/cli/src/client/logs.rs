@@ -1,6 +1,6 @@
 //! `logs`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use hibernal_api::hibernal::{LogSource, StreamLogsRequest};
 use hibernal_api::names::{ActorKey, Label};
 
@@ -38,9 +38,7 @@ enum Source {
 }
 
 pub async fn print(api: &Connection, args: LogsArgs) -> Result<()> {
-    let [name] = grammar::after_noun(&args.words) else {
-        bail!("logs takes one actor: `logs actor NAME -a ATESPACE`");
-    };
+    let name = grammar::one_actor(&args.words, "logs")?;
     let actor = ActorKey { atespace: args.atespace, name: name.clone() };
     let source = match args.source {
         Source::Containers => LogSource::Containers,

@@ -2,18 +2,31 @@
 
 mod access;
 mod actor;
+mod batch;
 pub mod calls;
 mod change;
+mod chunks;
 pub mod config;
 pub mod connection;
+pub mod container;
+pub mod cp;
+mod details;
+mod e2b;
+mod events;
+mod exec;
+pub mod exit;
+mod forward;
 mod grammar;
 pub mod import;
 mod input;
+mod launch;
+mod listen;
 mod login;
 mod logs;
 pub mod output;
 mod policies;
 mod policy;
+mod process;
 mod progress;
 mod proxy;
 mod quota;
@@ -27,6 +40,9 @@ pub mod template;
 mod tier;
 mod tls;
 mod upkeep;
+mod usage;
+mod wait;
+mod watch;
 mod worker;
 
 use anyhow::Result;
@@ -34,7 +50,7 @@ use calls::Write;
 pub use config::Options;
 pub use connection::Connection;
 pub use grammar::Command;
-use grammar::{Create, Delete, Get, Import, OnActor, Rotate, Top, Update};
+use grammar::{Create, Delete, Get, Import, OnActor, Rotate, Update};
 use hibernal_api::ate::Tier;
 use hibernal_api::hibernal::KeyPool;
 pub use output::Output;
@@ -42,7 +58,7 @@ pub use output::Output;
 pub fn run(command: Command, options: &Options, output: Output) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(dispatch(command, options, output));
-    // A thread may still be reading an archive that the server has refused.
+    // A thread may still be reading standard input, or an archive that the server has refused.
     runtime.shutdown_background();
     result
 }
@@ -51,11 +67,15 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
     let connect = async || options.connect().await;
     match command {
         Command::Run(args) => run::run(&connect().await?, args, output).await,
+        Command::Launch(args) => launch::launch(&connect().await?, args, output).await,
 
         Command::Create(Create::Atespace { name }) => {
             output.one(connect().await?.create_atespace(&name).await?)
         }
         Command::Create(Create::ActorTemplate(args)) => template::create(options, args, output).await,
+        Command::Create(Create::E2bTemplate(args)) => {
+            output.one(e2b::create_template(&connect().await?, args).await?)
+        }
         Command::Create(Create::Actor(args)) => output.one(actor::create(&connect().await?, args).await?),
         Command::Create(Create::Tag(args)) => output.one(tag::create(&connect().await?, args).await?),
         Command::Create(Create::EgressPolicy(args)) => {
@@ -74,6 +94,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Get(Get::Atespace { name: None }) => output.list(connect().await?.atespaces().await?),
         Command::Get(Get::ActorTemplate(query)) => template::get(&connect().await?, query, output).await,
         Command::Get(Get::Actor(query)) => actor::get(&connect().await?, query, output).await,
+        Command::Get(Get::Process(args)) => process::list(&connect().await?, args, output).await,
         Command::Get(Get::Snapshot(actor)) => snapshot::list(&connect().await?, actor, output).await,
         Command::Get(Get::Tag(query)) => tag::get(&connect().await?, query, output).await,
         Command::Get(Get::Runtime) => upkeep::list_runtimes(&connect().await?, output).await,
@@ -91,7 +112,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Get(Get::TrustBundle { pool }) => {
             signing::trust_bundle(&connect().await?, pool, output).await
         }
-        Command::Top(Top::Worker(query)) => worker::top(&connect().await?, query, output).await,
+        Command::Top(args) => usage::top(&connect().await?, args, output).await,
 
         Command::Update(Update::Actor(args)) => actor::update(&connect().await?, args, output).await,
         Command::Update(Update::Tag(args)) => output.one(tag::update(&connect().await?, args).await?),
@@ -133,9 +154,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Delete(Delete::ActorTemplate(template)) => {
             output.deleted(connect().await?.delete_template(&template.to_ref()).await?)
         }
-        Command::Delete(Delete::Actor(actor)) => {
-            output.deleted(connect().await?.delete_actor(&actor.to_ref()).await?)
-        }
+        Command::Delete(Delete::Actor(actors)) => actor::delete(&connect().await?, actors, output).await,
         Command::Delete(Delete::Tag(tag)) => {
             output.deleted(connect().await?.delete_tag(&tag.to_ref()).await?)
         }
@@ -155,6 +174,14 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
             output.deleted(connect().await?.delete_token(name.as_str()).await?)
         }
         Command::Delete(Delete::SigningKey(args)) => signing::delete(&connect().await?, args, output).await,
+
+        Command::Exec(args) => exec::exec(options, args, output).await.map_err(exit::own_failure),
+        Command::Attach(args) => exec::attach(options, args).await.map_err(exit::own_failure),
+        Command::Kill(args) => process::kill(&connect().await?, args).await,
+        Command::Cp(args) => cp::copy(options, args).await,
+        Command::PortForward(args) => forward::forward(options, args).await,
+        Command::Wait(args) => wait::wait(options, args, output).await.map_err(exit::own_failure),
+        Command::Events(args) => events::print(&connect().await?, args, output).await,
 
         Command::Logs(args) => logs::print(&connect().await?, args).await,
         Command::Proxy(OnActor::Actor(args)) => proxy::serve(&connect().await?, args).await,

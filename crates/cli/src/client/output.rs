@@ -18,7 +18,7 @@ pub enum Output {
 
 impl Output {
     pub fn one<R: Resource>(self, resource: R) -> Result<()> {
-        self.print(&resource, || tables::render(R::COLUMNS, [resource.row()]))
+        self.print(&resource, || tables::of(std::slice::from_ref(&resource)))
     }
 
     pub fn list<R: Resource>(self, mut resources: Vec<R>) -> Result<()> {
@@ -26,7 +26,7 @@ impl Output {
             resource.metadata().map(|metadata| (metadata.atespace.clone(), metadata.name.clone()))
         });
         match self {
-            Self::Table => emit(tables::render(R::COLUMNS, resources.iter().map(R::row))),
+            Self::Table => emit(tables::of(&resources)),
             _ => self.print(&R::list(resources), String::new),
         }
     }
@@ -34,6 +34,15 @@ impl Output {
     pub fn deleted<R: Resource>(self, resource: R) -> Result<()> {
         let name = resource.metadata().map_or("", |metadata| &metadata.name);
         self.print(&resource, || format!("{} {name:?} deleted\n", R::NOUN))
+    }
+
+    /// One of a series of messages: a line of JSON, a YAML document, or else its form for people.
+    pub fn streamed(self, message: &impl prost::Name, plain: impl FnOnce() -> String) -> Result<()> {
+        emit(match self {
+            Self::Table => plain(),
+            Self::Json => format!("{}\n", manifest::to_json(message)?.parse::<serde_json::Value>()?),
+            Self::Yaml => format!("---\n{}", manifest::to_yaml(message)?),
+        })
     }
 
     /// The message as JSON or YAML, or else its form for people.
@@ -80,6 +89,7 @@ pub fn explain(error: &anyhow::Error) -> String {
             Some(status) => status.message().to_owned(),
             None => cause.to_string(),
         })
+        .filter(|cause| !cause.is_empty())
         .collect();
     causes.dedup();
     causes.join(": ")

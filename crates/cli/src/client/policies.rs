@@ -4,10 +4,10 @@ use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use hibernal_api::ate::{AccessPolicy, DeleteOptions, EgressPolicy, ResourceMetadata};
 use hibernal_api::manifest::{Document, Origin};
-use hibernal_api::names::Label;
+use hibernal_api::names::{Label, ONLY_NAME};
 use tonic::Code;
 
-use super::calls::{self, POLICY_NAME, Write};
+use super::calls::{self, Write};
 use super::grammar::Named;
 use super::input::ManifestFile;
 use super::output::explain;
@@ -123,7 +123,7 @@ fn complete(
                 .locate("an update needs metadata.uid and metadata.version; edit what `get -o yaml` prints")
         );
     }
-    for (field, value) in [(&mut metadata.name, POLICY_NAME), (&mut metadata.atespace, atespace)] {
+    for (field, value) in [(&mut metadata.name, ONLY_NAME), (&mut metadata.atespace, atespace)] {
         if field.is_empty() {
             *field = value.into();
         }

@@ -52,7 +52,7 @@ impl PolicyArgs {
         actor.policy = self.over(actor.policy);
     }
 
-    pub fn over(self, old: Option<Policy>) -> Option<Policy> {
+    fn over(self, old: Option<Policy>) -> Option<Policy> {
         let old = old.unwrap_or_default();
         let on_crash = match self.on_crash {
             Some(OnCrash::Stay) => ate::OnCrash::Stay,

@@ -2,9 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
-use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use http::{HeaderValue, Request, header::HOST};
@@ -13,19 +11,16 @@ use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
+use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::connection::{CONNECT_TIMEOUT, bare_host};
 use super::grammar::Named;
-use super::output::{emit, explain, note};
+use super::listen::{self, Ports};
 use super::{Connection, calls, tls};
 
 const BUFFER_BYTES: usize = 64 << 10;
 const MAX_REFUSAL_BYTES: usize = 4096;
-/// Out of file descriptors, accepting fails at once until a connection ends.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct ProxyArgs {
@@ -33,60 +28,17 @@ pub struct ProxyArgs {
     actor: Named,
     /// Ports to forward; a local port of 0 picks a free one
     #[arg(value_name = "[LOCAL:]REMOTE", default_value = "8000:80")]
-    ports: Vec<Forward>,
-}
-
-#[derive(Clone, Copy)]
-struct Forward {
-    local: u16,
-    remote: NonZeroU16,
-}
-
-impl FromStr for Forward {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (local, remote) = text.split_once(':').unwrap_or((text, text));
-        let ports = local.parse().ok().zip(remote.parse().ok());
-        ports.map(|(local, remote)| Self { local, remote }).ok_or("write port numbers, as in 8080 or 8000:80")
-    }
+    ports: Vec<Ports>,
 }
 
 pub async fn serve(api: &Connection, args: ProxyArgs) -> Result<()> {
     let actor = args.actor.to_ref();
     api.actor(&actor).await?;
     let gateway = Arc::new(Gateway::new(api, calls::path(&actor)).await?);
-    let mut listeners = JoinSet::new();
-    let mut lines = String::new();
-    for Forward { local, remote } in args.ports {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local))
-            .await
-            .with_context(|| format!("cannot listen on port {local}; pick another, as in 0:{remote}"))?;
-        lines += &format!("Forwarding from {} -> {remote}\n", listener.local_addr()?);
-        listeners.spawn(accept(listener, gateway.clone(), remote));
-    }
-    emit(lines)?;
-    listeners.join_all().await;
-    Ok(())
-}
-
-async fn accept(listener: TcpListener, gateway: Arc<Gateway>, port: NonZeroU16) {
-    loop {
-        match listener.accept().await {
-            Ok((client, _)) => {
-                let gateway = gateway.clone();
-                tokio::spawn(async move {
-                    if let Err(error) = gateway.forward(client, port).await {
-                        note(format_args!("cannot forward to port {port}: {}", explain(&error)));
-                    }
-                });
-            }
-            Err(error) => {
-                note(format_args!("cannot accept a connection: {error}"));
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
+    listen::serve(Ipv4Addr::LOCALHOST.into(), args.ports, move |client, port| {
+        gateway.clone().forward(client, port)
+    })
+    .await
 }
 
 struct Gateway {
@@ -114,7 +66,7 @@ impl Gateway {
         Ok(Self { host, port, tls, actor, token: api.token().map(str::parse).transpose()? })
     }
 
-    async fn forward(&self, mut client: TcpStream, port: NonZeroU16) -> Result<()> {
+    async fn forward(self: Arc<Self>, mut client: TcpStream, port: NonZeroU16) -> Result<()> {
         client.set_nodelay(true)?;
         let tunnel = tokio::time::timeout(CONNECT_TIMEOUT, self.open(port)).await;
         let mut tunnel = TokioIo::new(tunnel.context("the gateway did not answer")??);

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Read};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use hibernal_api::ate::ObjectRef;
+use hibernal_api::egress::OWN_PROVIDER;
 use hibernal_api::hibernal::Secret;
 use hibernal_api::names::Label;
 
@@ -64,14 +65,11 @@ pub async fn get(api: &Connection, query: Query, output: Output) -> Result<()> {
 
 /// What an egress rule calls it.
 pub fn uri(secret: &ObjectRef) -> String {
-    format!("ate-secret://hibernal.local/{}", calls::path(secret))
+    format!("ate-secret://{OWN_PROVIDER}/{}", calls::path(secret))
 }
 
 fn read_value(options: &Options, prompt: &str) -> Result<Vec<u8>> {
-    ensure!(
-        !options.token_is_on_stdin(),
-        "the value comes from standard input, so --token-file must name a file"
-    );
+    options.reserve_stdin()?;
     let mut value = Vec::new();
     if io::stdin().is_terminal() {
         // The prompt needs a terminal to write to, as well as one to read from.

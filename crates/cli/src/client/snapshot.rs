@@ -3,8 +3,10 @@
 use anyhow::{Result, bail};
 use clap::{Args, value_parser};
 use hibernal_api::ate::{Actor, ActorStatus, Snapshot};
+use hibernal_api::hibernal;
 use hibernal_api::names::{ActorKey, Label};
 
+use super::details::DetailArgs;
 use super::grammar::{self, Named};
 use super::tables::{self, bare};
 use super::{Connection, Output, actor};
@@ -32,6 +34,8 @@ pub struct ForkArgs {
     /// How the clones' names start [default: the actor's name]
     #[arg(long, requires = "count")]
     prefix: Option<Label>,
+    #[command(flatten)]
+    details: DetailArgs,
 }
 
 pub async fn list(api: &Connection, actor: Named, output: Output) -> Result<()> {
@@ -54,7 +58,7 @@ fn row(snapshot: &Snapshot) -> Vec<String> {
 }
 
 pub async fn fork(api: &Connection, args: ForkArgs) -> Result<Vec<Actor>> {
-    let (source, names) = match (grammar::after_noun(&args.words), args.count) {
+    let (source, names): (_, Vec<_>) = match (grammar::after_noun(&args.words), args.count) {
         ([source], Some(count)) => {
             let prefix = args.prefix.as_ref().unwrap_or(source);
             (source, (1..=count).map(|number| format!("{prefix}-{number}")).collect())
@@ -64,5 +68,10 @@ pub async fn fork(api: &Connection, args: ForkArgs) -> Result<Vec<Actor>> {
         }
         _ => bail!("fork takes an actor, and then either --count or the clones' names"),
     };
-    api.fork(&ActorKey { atespace: args.atespace, name: source.clone() }.to_ref(), names).await
+    let mut own = Actor::default();
+    args.details.apply(&mut own);
+    let Actor { labels, parameters, alarms, .. } = own;
+    let each = hibernal::Clone { labels, parameters, alarms, ..Default::default() };
+    let clones = names.into_iter().map(|name| hibernal::Clone { name, ..each.clone() });
+    api.fork(&ActorKey { atespace: args.atespace, name: source.clone() }.to_ref(), clones.collect()).await
 }

@@ -13,6 +13,8 @@ pub const NONE: &str = "<none>";
 pub trait Resource: prost::Name + Sized {
     const NOUN: &str;
     const COLUMNS: &[&str];
+    /// Whether the last column is left out when no row has a value for it.
+    const LAST_IS_OPTIONAL: bool = false;
     /// What a list is printed as in JSON and YAML.
     type List: prost::Name;
 
@@ -65,8 +67,19 @@ impl Resource for ate::ActorTemplate {
 
 impl Resource for ate::Actor {
     const NOUN: &str = "actor";
-    const COLUMNS: &[&str] =
-        &["ATESPACE", "NAME", "TEMPLATE", "STATE", "WORKER POD", "WORKER IP", "VERSION", "AGE", "TIER"];
+    const COLUMNS: &[&str] = &[
+        "ATESPACE",
+        "NAME",
+        "TEMPLATE",
+        "STATE",
+        "WORKER POD",
+        "WORKER IP",
+        "VERSION",
+        "AGE",
+        "TIER",
+        "EXIT CODE",
+    ];
+    const LAST_IS_OPTIONAL: bool = true;
     type List = ate::ListActorsResponse;
 
     fn metadata(&self) -> Option<&ResourceMetadata> {
@@ -80,6 +93,7 @@ impl Resource for ate::Actor {
     fn row(&self) -> Vec<String> {
         let ResourceMetadata { atespace, name, version, .. } = self.metadata.clone().unwrap_or_default();
         let worker = self.status.as_ref().and_then(|status| status.worker_assignment.as_ref());
+        let completion = self.status.as_ref().and_then(|status| status.completion);
         vec![
             atespace,
             name,
@@ -90,6 +104,7 @@ impl Resource for ate::Actor {
             version.to_string(),
             age(self),
             bare(self.status.as_ref().map(ate::ActorStatus::tier).unwrap_or_default().as_str_name()),
+            completion.map_or(NONE.into(), |completion| completion.exit_code.to_string()),
         ]
     }
 }
@@ -187,16 +202,43 @@ impl Resource for hibernal::Token {
     }
 }
 
+pub fn of<R: Resource>(resources: &[R]) -> String {
+    let rows: Vec<_> = resources.iter().map(R::row).collect();
+    let is_unused = R::LAST_IS_OPTIONAL && rows.iter().all(|row| row.last().is_some_and(|cell| cell == NONE));
+    render(&R::COLUMNS[..R::COLUMNS.len() - usize::from(is_unused)], rows)
+}
+
 pub fn render(columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let header = columns.iter().map(|&column| column.to_owned()).collect();
-    let rows: Vec<Vec<String>> = [header].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..columns.len()).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        format!("{}\n", cells.join("   ").trim_end())
-    };
-    rows.iter().map(line).collect()
+    Table::new(columns).lines(rows)
+}
+
+/// One that is printed in parts. Its columns widen as they must, and never narrow.
+pub struct Table {
+    /// Until it has been printed.
+    header: Option<Vec<String>>,
+    widths: Vec<usize>,
+}
+
+impl Table {
+    pub fn new(columns: &[&str]) -> Self {
+        Self {
+            header: Some(columns.iter().map(|&column| column.into()).collect()),
+            widths: vec![0; columns.len()],
+        }
+    }
+
+    pub fn lines(&mut self, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+        let rows: Vec<Vec<String>> = self.header.take().into_iter().chain(rows).collect();
+        for (column, width) in self.widths.iter_mut().enumerate() {
+            *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
+        }
+        let line = |row: &Vec<String>| {
+            let cells: Vec<_> =
+                row.iter().zip(&self.widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            format!("{}\n", cells.join("   ").trim_end())
+        };
+        rows.iter().map(line).collect()
+    }
 }
 
 /// The last word of an enum value's name: `RESIDENT` for `TIER_RESIDENT`.
@@ -210,7 +252,7 @@ pub fn or_none(text: &str) -> String {
 }
 
 /// The start of the first line.
-fn shorten(message: &str) -> String {
+pub fn shorten(message: &str) -> String {
     let message = message.trim_end();
     let start: String = message.chars().take_while(|c| !c.is_control()).take(MAX_ERROR_WIDTH).collect();
     if start.len() < message.len() { start + "..." } else { start }

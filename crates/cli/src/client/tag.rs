@@ -13,12 +13,15 @@ use super::{Connection, Output};
 pub struct CreateArgs {
     #[command(flatten)]
     tag: Named,
-    /// The suspended actor, in the same atespace, whose newest snapshot it names
+    /// The actor, in the same atespace, whose newest snapshot it names
     #[arg(long)]
     actor: Label,
     /// Where actors may start from it
     #[arg(long, value_enum, default_value_t)]
     scope: Scope,
+    /// Let the actor be running: it is checkpointed, and goes on
+    #[arg(long)]
+    live: bool,
 }
 
 #[derive(Args)]
@@ -58,7 +61,8 @@ impl From<Scope> for TagScope {
 }
 
 pub async fn create(api: &Connection, args: CreateArgs) -> Result<Tag> {
-    api.create_tag(&args.tag.to_ref(), args.tag.resolve(args.actor.as_str()), args.scope.into()).await
+    api.create_tag(&args.tag.to_ref(), args.tag.resolve(args.actor.as_str()), args.scope.into(), args.live)
+        .await
 }
 
 pub async fn get(api: &Connection, query: Query, output: Output) -> Result<()> {

@@ -8,6 +8,7 @@ use hibernal_api::ate::{
     CreateActorEgressPolicyRequest, CredentialHeader, EgressPolicy, EgressRule, HttpRuleEffects, HttpsRule,
     Ports, ResourceMetadata, TlsPassthroughRule,
 };
+use hibernal_api::egress::OWN_PROVIDER;
 use hibernal_api::hibernal::{CreateSecretRequest, KeyPool, ListSigningKeysRequest, Secret};
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider};
@@ -149,7 +150,7 @@ async fn allow(server: &Server, relayed: u16, intercepted: u16, secret: &str) ->
     let header = CredentialHeader {
         header: "authorization".into(),
         prefix: "Bearer ".into(),
-        credential_uri: format!("ate-secret://hibernal.local/{ATESPACE}/{SECRET_NAME}"),
+        credential_uri: format!("ate-secret://{OWN_PROVIDER}/{ATESPACE}/{SECRET_NAME}"),
         actor_jwt: None,
     };
     let effects = Some(HttpRuleEffects { replace_headers: vec![header], client_certificate: false });

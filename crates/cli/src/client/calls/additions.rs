@@ -21,8 +21,8 @@ impl Connection {
         Ok(reply.with_context(|| cannot("roll back actor", actor))?.into_inner())
     }
 
-    pub async fn fork(&self, actor: &ObjectRef, names: Vec<String>) -> Result<Vec<Actor>> {
-        let request = hibernal::ForkActorRequest { actor: Some(actor.clone()), names };
+    pub async fn fork(&self, actor: &ObjectRef, clones: Vec<hibernal::Clone>) -> Result<Vec<Actor>> {
+        let request = hibernal::ForkActorRequest { actor: Some(actor.clone()), names: Vec::new(), clones };
         let reply = retry_aborted(async || Ok(self.hibernal().fork_actor(request.clone()).await?)).await;
         Ok(reply.with_context(|| cannot("fork actor", actor))?.into_inner().actors)
     }

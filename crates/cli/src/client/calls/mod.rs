@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hibernal_api::ate::{self, Actor, ActorTemplate, Atespace, ObjectRef, ResourceMetadata, Worker};
 use hibernal_api::names::Label;
-pub use policies::{POLICY_NAME, Write};
+pub use policies::Write;
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
@@ -25,6 +25,19 @@ impl Connection {
         let atespace = Some(Atespace { metadata: metadata(&global(name)), ..Default::default() });
         let reply = self.control().create_atespace(ate::CreateAtespaceRequest { atespace }).await;
         Ok(reply.with_context(|| format!("cannot create atespace {name}"))?.into_inner())
+    }
+
+    /// Says whether it had to be made.
+    pub async fn ensure_atespace(&self, name: &Label) -> Result<bool> {
+        // Asked first, since a user may have an atespace and no right to create one.
+        Ok(unless(Code::NotFound, self.atespace(name).await)?.is_none()
+            && unless(Code::AlreadyExists, self.create_atespace(name).await)?.is_some())
+    }
+
+    /// The one that was made for the user at sign-in, or else `default`.
+    pub async fn own_atespace(&self) -> Result<Label> {
+        let own = self.sign_in().await?.atespace;
+        Ok(if own.is_empty() { "default" } else { &own }.parse()?)
     }
 
     pub async fn atespace(&self, name: &Label) -> Result<Atespace> {
@@ -93,8 +106,17 @@ impl Connection {
     }
 
     pub async fn actors(&self, atespace: &str) -> Result<Vec<Actor>> {
+        self.selected_actors(atespace, None).await
+    }
+
+    pub async fn selected_actors(
+        &self,
+        atespace: &str,
+        selector: Option<ate::Selector>,
+    ) -> Result<Vec<Actor>> {
         all_pages("actors", async |options| {
-            let request = ate::ListActorsRequest { atespace: atespace.into(), options };
+            let (atespace, selector) = (atespace.into(), selector.clone());
+            let request = ate::ListActorsRequest { atespace, options, selector, uid: String::new() };
             let page = self.control().list_actors(request).await?.into_inner();
             Ok((page.actors, page.next_page_token))
         })
@@ -120,7 +142,7 @@ impl Connection {
     }
 
     pub async fn suspend(&self, actor: &ObjectRef, mode: ate::DurabilityMode) -> Result<Actor> {
-        let options = Some(ate::SuspendOptions { mode: mode.into() });
+        let options = Some(ate::SuspendOptions { mode: mode.into(), ..Default::default() });
         let request = ate::SuspendActorRequest { actor: Some(actor.clone()), options };
         let reply = retry_aborted(async || Ok(self.control().suspend_actor(request.clone()).await?)).await;
         Ok(reply.with_context(|| cannot("suspend actor", actor))?.into_inner().actor.unwrap_or_default())

@@ -2,13 +2,10 @@
 
 use anyhow::{Context, Result};
 use hibernal_api::ate::{self, AccessPolicy, EgressPolicy, ObjectRef};
-use hibernal_api::names::Label;
+use hibernal_api::names::{Label, ONLY_NAME};
 
 use super::{cannot, global};
 use crate::client::Connection;
-
-/// Every policy has this name.
-pub const POLICY_NAME: &str = "default";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Write {
@@ -39,8 +36,7 @@ impl Connection {
     }
 
     pub async fn egress_policy(&self, actor: &ObjectRef) -> Result<EgressPolicy> {
-        let request =
-            ate::GetActorEgressPolicyRequest { actor: Some(actor.clone()), name: POLICY_NAME.into() };
+        let request = ate::GetActorEgressPolicyRequest { actor: Some(actor.clone()), name: ONLY_NAME.into() };
         let reply = self.control().get_actor_egress_policy(request).await;
         Ok(reply.with_context(|| cannot("get the egress policy of actor", actor))?.into_inner())
     }
@@ -52,7 +48,7 @@ impl Connection {
     ) -> Result<EgressPolicy> {
         let request = ate::DeleteActorEgressPolicyRequest {
             actor: Some(actor.clone()),
-            name: POLICY_NAME.into(),
+            name: ONLY_NAME.into(),
             options: Some(options),
         };
         let reply = self.control().delete_actor_egress_policy(request).await;
@@ -91,7 +87,7 @@ impl Connection {
     }
 
     pub async fn access_policy(&self, atespace: Option<&Label>) -> Result<AccessPolicy> {
-        let (mut control, name) = (self.control(), POLICY_NAME.into());
+        let (mut control, name) = (self.control(), ONLY_NAME.into());
         let reply = match atespace.map(global) {
             None => control.get_global_access_policy(ate::GetGlobalAccessPolicyRequest { name }).await,
             atespace => {
@@ -110,7 +106,7 @@ impl Connection {
     ) -> Result<AccessPolicy> {
         let request = ate::DeleteAtespaceAccessPolicyRequest {
             atespace: Some(global(atespace)),
-            name: POLICY_NAME.into(),
+            name: ONLY_NAME.into(),
             options: Some(options),
         };
         let reply = self.control().delete_atespace_access_policy(request).await;

@@ -7,10 +7,16 @@ use super::{all_pages, cannot, metadata, retry_aborted};
 use crate::client::Connection;
 
 impl Connection {
-    pub async fn create_tag(&self, tag: &ObjectRef, actor: ObjectRef, scope: TagScope) -> Result<Tag> {
+    pub async fn create_tag(
+        &self,
+        tag: &ObjectRef,
+        actor: ObjectRef,
+        scope: TagScope,
+        live: bool,
+    ) -> Result<Tag> {
         let new =
             Tag { metadata: metadata(tag), status: None, scope: scope.into(), source_actor: Some(actor) };
-        let request = ate::CreateTagRequest { tag: Some(new) };
+        let request = ate::CreateTagRequest { tag: Some(new), live, ..Default::default() };
         let reply = retry_aborted(async || Ok(self.control().create_tag(request.clone()).await?)).await;
         Ok(reply.with_context(|| cannot("create tag", tag))?.into_inner())
     }

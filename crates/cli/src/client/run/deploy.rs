@@ -68,11 +68,7 @@ struct Deployment<'a> {
 impl Deployment<'_> {
     async fn roll_out(&mut self, template: ActorTemplate, previous: Option<&ObjectRef>) -> Result<Actor> {
         let (api, key, actor) = (self.api, self.key, self.key.to_ref());
-        // Asked first, since a user may have an atespace and no right to create one.
-        if unless(Code::NotFound, api.atespace(&key.atespace).await)?.is_none() {
-            self.made_atespace =
-                unless(Code::AlreadyExists, api.create_atespace(&key.atespace).await)?.is_some();
-        }
+        self.made_atespace = api.ensure_atespace(&key.atespace).await?;
         for (name, value) in &self.wanted.secrets {
             if unless(Code::NotFound, api.update_secret(name, None, value).await)?.is_none() {
                 api.create_secret(name, Vec::new(), value).await?;

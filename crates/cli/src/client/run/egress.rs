@@ -6,11 +6,11 @@ use std::num::NonZeroU16;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hibernal_api::admit::{Gates, admit};
 use hibernal_api::ate::{self, EgressRule, EnvVar, ObjectRef};
-use hibernal_api::names::ActorKey;
+use hibernal_api::names::{ActorKey, ONLY_NAME};
 use tonic::Code;
 
 use super::plan;
-use crate::client::calls::{self, POLICY_NAME, unless};
+use crate::client::calls::{self, unless};
 use crate::client::{Connection, secret};
 
 const PLACEHOLDER: &str = "injected-by-hibernal";
@@ -20,10 +20,16 @@ const KEY_HEADERS: [(&str, &str); 4] =
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Egress (it reaches nothing else)")]
-pub struct EgressArgs {
+pub struct AllowArgs {
     /// Let it reach HOST (HTTPS and HTTP), HOST:PORT (HTTPS), http://HOST[:PORT] or tcp://HOST:PORT
     #[arg(long, value_name = "HOST", value_parser = destinations)]
     allow: Vec<Destinations>,
+}
+
+#[derive(clap::Args)]
+pub struct EgressArgs {
+    #[command(flatten)]
+    allow: AllowArgs,
     /// Put the value that VAR has here into its HTTPS requests to HOST; it sees only a placeholder
     // Parsed later: clap's errors would repeat a value that was put here by mistake.
     #[arg(long, value_name = "VAR@HOST[:PORT]")]
@@ -57,6 +63,36 @@ pub struct Egress {
     secrets: BTreeMap<String, ObjectRef>,
 }
 
+impl AllowArgs {
+    pub fn rules(&self) -> Result<Vec<EgressRule>> {
+        self.rules_with(BTreeMap::new(), &BTreeMap::new())
+    }
+
+    fn rules_with(
+        &self,
+        mut openings: BTreeMap<(String, u16), Opening>,
+        secrets: &BTreeMap<String, ObjectRef>,
+    ) -> Result<Vec<EgressRule>> {
+        for Destinations { host, ports } in &self.allow {
+            for &(protocol, port) in ports {
+                let wanted = Opening { protocol, allow_websocket: true, variable: None };
+                let opening = openings.entry((host.clone(), port)).or_insert(wanted);
+                ensure!(
+                    opening.protocol == protocol,
+                    "{host}:{port} is given two protocols; it can have one"
+                );
+                opening.allow_websocket = true;
+            }
+        }
+        let rules = openings.into_iter().map(|((host, port), opening)| {
+            let rule = rule(&host, port, &opening, opening.variable.map(|variable| &secrets[variable]));
+            check(rule.clone()).with_context(|| format!("cannot allow {host}"))?;
+            Ok(rule)
+        });
+        rules.collect()
+    }
+}
+
 impl Egress {
     pub fn new(args: &EgressArgs, actor: &ActorKey) -> Result<Self> {
         let mut openings = BTreeMap::new();
@@ -72,23 +108,7 @@ impl Egress {
             );
             secrets.insert(variable.to_owned(), secret_name(actor, variable));
         }
-        for Destinations { host, ports } in &args.allow {
-            for &(protocol, port) in ports {
-                let wanted = Opening { protocol, allow_websocket: true, variable: None };
-                let opening = openings.entry((host.clone(), port)).or_insert(wanted);
-                ensure!(
-                    opening.protocol == protocol,
-                    "{host}:{port} is given two protocols; it can have one"
-                );
-                opening.allow_websocket = true;
-            }
-        }
-        let rules = openings.into_iter().map(|((host, port), opening)| {
-            let rule = rule(&host, port, &opening, opening.variable.map(|variable| &secrets[variable]));
-            check(actor, rule.clone()).with_context(|| format!("cannot allow {host}"))?;
-            Ok(rule)
-        });
-        Ok(Self { rules: rules.collect::<Result<_>>()?, secrets })
+        Ok(Self { rules: args.allow.rules_with(openings, &secrets)?, secrets })
     }
 
     pub fn placeholders(&self) -> impl Iterator<Item = EnvVar> {
@@ -134,10 +154,11 @@ fn rule(host: &str, port: u16, opening: &Opening, secret: Option<&ObjectRef>) ->
 }
 
 /// Applies the server's rules here, before any slow or lasting step.
-fn check(actor: &ActorKey, rule: EgressRule) -> Result<()> {
-    let metadata = calls::metadata(&ObjectRef { name: POLICY_NAME.into(), ..actor.to_ref() });
-    let egress_policy = Some(ate::EgressPolicy { metadata, rules: vec![rule] });
-    let request = ate::CreateActorEgressPolicyRequest { actor: Some(actor.to_ref()), egress_policy };
+fn check(rule: EgressRule) -> Result<()> {
+    // The rules do not depend on whose policy it is.
+    let anyone = ObjectRef { atespace: ONLY_NAME.into(), name: ONLY_NAME.into() };
+    let egress_policy = Some(ate::EgressPolicy { metadata: calls::metadata(&anyone), rules: vec![rule] });
+    let request = ate::CreateActorEgressPolicyRequest { actor: Some(anyone), egress_policy };
     admit(tonic::Request::new(request), &Gates::all()).map(drop).map_err(|status| {
         anyhow!("{}", status.message().split_once(": ").map_or(status.message(), |(_, problem)| problem))
     })

@@ -19,8 +19,9 @@ use super::output::note;
 use super::policy::PolicyArgs;
 use super::{Connection, Output, tables};
 use deploy::Wanted;
+pub use egress::AllowArgs;
 use egress::{Egress, EgressArgs};
-use image::Source;
+pub use image::Source;
 
 const MIN_MEMORY_BYTES: i64 = 1 << 20;
 
@@ -103,14 +104,13 @@ pub async fn run(api: &Connection, args: RunArgs, output: Output) -> Result<()> 
 }
 
 async fn atespace(api: &Connection, args: &RunArgs) -> Result<Label> {
-    if let Some(given) = &args.atespace {
-        return Ok(given.clone());
+    match &args.atespace {
+        Some(given) => Ok(given.clone()),
+        None => api.own_atespace().await,
     }
-    let own = api.sign_in().await?.atespace;
-    Ok(if own.is_empty() { "default" } else { &own }.parse()?)
 }
 
-fn variable(text: &str) -> Result<EnvVar, String> {
+pub fn variable(text: &str) -> Result<EnvVar, String> {
     let (name, value) = match text.split_once('=') {
         Some((name, value)) => (name, value.to_owned()),
         None => (text, std::env::var(text).map_err(|error| format!("{error}; write KEY=VALUE"))?),
@@ -121,13 +121,13 @@ fn variable(text: &str) -> Result<EnvVar, String> {
     Ok(EnvVar { name: name.to_owned(), value })
 }
 
-fn cpu(text: &str) -> Result<i64> {
+pub fn cpu(text: &str) -> Result<i64> {
     let millicores = quantity::parse_millicores(text)?;
     ensure!(millicores > 0, "give a limit above 0, as in 2 or 500m");
     Ok(millicores)
 }
 
-fn memory(text: &str) -> Result<i64> {
+pub fn memory(text: &str) -> Result<i64> {
     let bytes = quantity::parse_bytes(text)?;
     ensure!(bytes >= MIN_MEMORY_BYTES, "that is only {bytes} bytes; add a unit, as in 512Mi");
     Ok(bytes)
