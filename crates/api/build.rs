@@ -18,8 +18,12 @@ impl ServiceGenerator for Services {
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files =
-        ["hibernal/v1/hibernal.proto", "ateapi/ateapi.proto", "substrate/credprovider/v1/credprovider.proto"];
+    let files = [
+        "hibernal/v1/hibernal.proto",
+        "hibernal/v1/workspace.proto",
+        "ateapi/ateapi.proto",
+        "substrate/credprovider/v1/credprovider.proto",
+    ];
     let descriptors = protox::compile(files, ["proto"])?;
 
     let mut embedded = descriptors.clone();
@@ -38,7 +42,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .include_file("packages.rs")
         .enable_type_names()
         .btree_map(["."])
-        .bytes([".hibernal.v1.ImportImageRequest.chunk"])
+        .bytes([".hibernal.v1.ImportImageRequest.chunk", "data"])
         .skip_debug([
             ".substrate.ateapi.v1.EnvVar",
             ".substrate.credprovider.v1.FetchSecretResponse",

@@ -1,4 +1,4 @@
-//! Builds the guest as a static binary, to be embedded so that `cargo install` needs nothing else.
+//! Builds the guest and its Node addon, to be embedded so that `cargo install` needs nothing else.
 
 use std::env;
 use std::path::PathBuf;
@@ -6,10 +6,13 @@ use std::process::Command;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../guest");
+    println!("cargo::rerun-if-changed=../archive");
     println!("cargo::rerun-if-changed=../kernel");
+    println!("cargo::rerun-if-changed=../api/proto/hibernal/v1/workspace.proto");
     let target = env::var("TARGET")?;
     // OUT_DIR is <profile>/build/<package>/out. One guest build serves checks, tests and binaries.
-    let target_dir = PathBuf::from(env::var("OUT_DIR")?).join("../../../guest");
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    let target_dir = out_dir.join("../../../guest");
     let built = Command::new(env::var("CARGO")?)
         .args(["build", "--package=hibernal-guest", "--bin=hibernal-guest", "--profile=guest"])
         .args(["--target", &target, "--target-dir"])
@@ -20,7 +23,20 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if !built.success() {
         return Err("the guest did not build".into());
     }
-    let guest = target_dir.join(target).join("guest/hibernal-guest");
+    let guest = target_dir.join(&target).join("guest/hibernal-guest");
     println!("cargo::rustc-env=HIBERNAL_GUEST={}", guest.display());
+
+    let built = Command::new(env::var("RUSTC")?)
+        .args(["../guest/preload/openssl.rs", "--edition=2024", "--crate-type=cdylib", "--target", &target])
+        .args(["-Copt-level=s", "-Clto", "-Cpanic=abort", "-Cstrip=symbols", "-Ctarget-feature=-crt-static"])
+        // OpenSSL keeps pointers into it, so it is never unloaded.
+        .arg("-Clink-args=-nostdlib -Wl,-z,now,-z,nodelete")
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .arg("-o")
+        .arg(out_dir.join("openssl.node"))
+        .status()?;
+    if !built.success() {
+        return Err("the guest's Node addon did not build".into());
+    }
     Ok(())
 }

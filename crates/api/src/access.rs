@@ -78,6 +78,8 @@ pub struct Admission {
     pub validity: Validity,
     /// Set if it was a link that let the request in.
     pub link_expiry: Option<SystemTime>,
+    /// Nothing let it in but that the port is public.
+    pub is_public: bool,
 }
 
 #[async_trait]

@@ -36,7 +36,12 @@ fn images(template: &ActorTemplate) -> BTreeMap<&str, Option<&str>> {
 
 /// All that a running process has taken from its container.
 fn processes(template: &ActorTemplate) -> impl Iterator<Item = Container> {
-    template.containers.iter().map(|it| Container { image: String::new(), wakeup_probe: None, ..it.clone() })
+    template.containers.iter().map(|it| Container {
+        image: String::new(),
+        wakeup_probe: None,
+        wake_hook: None,
+        ..it.clone()
+    })
 }
 
 #[cfg(test)]

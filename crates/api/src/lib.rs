@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod admit;
+pub mod alarms;
 pub mod cached;
 pub mod capabilities;
 mod codec;

@@ -1,5 +1,6 @@
 //! What can be read off a message.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::ate;
@@ -10,6 +11,12 @@ impl ate::ActorTemplate {
         let volumes =
             self.volumes.iter().filter_map(|volume| Some(volume.image.as_ref()?.reference.as_str()));
         self.containers.iter().map(|container| container.image.as_str()).chain(volumes)
+    }
+}
+
+impl ate::Selector {
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 }
 

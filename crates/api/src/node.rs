@@ -3,16 +3,19 @@
 //!
 //! A call's future must be polled to its end, or it may leave a sandbox behind.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use prost::bytes::Bytes;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::codegen::BoxStream;
 
 use crate::fidelity::Ceiling;
+use crate::gate::Pass;
 use crate::names::ActorKey;
 use crate::{ate, hibernal};
 
@@ -65,9 +68,18 @@ pub enum Origin {
     Snapshot(SnapshotRef, Ceiling),
 }
 
+/// What a workload is told of its actor, beside its name.
+#[derive(Clone, Debug, Default)]
+pub struct Introduction {
+    pub generation: i64,
+    pub labels: BTreeMap<String, String>,
+    pub parameters: BTreeMap<String, String>,
+}
+
 #[derive(Clone, Debug)]
 pub struct WakeRequest {
     pub actor: ActorId,
+    pub introduction: Introduction,
     pub template: Template,
     pub origin: Origin,
     pub cancel: CancellationToken,
@@ -91,6 +103,32 @@ pub struct Instance {
     /// Set once it has ended by itself. It is listed until it is stopped.
     pub crash: Option<ate::ActorCrash>,
     pub holds: Vec<ate::Hold>,
+    /// Its job's, once that has completed.
+    pub exit_code: Option<i32>,
+    /// That was before this wake.
+    pub had_completed: bool,
+}
+
+/// One call of the `Workspace` service.
+pub struct GuestCall {
+    /// Empty for the first.
+    pub container: String,
+    pub method: &'static str,
+    /// Its first request, encoded, without its data.
+    pub request: Vec<u8>,
+    /// Its data, each piece with whether it is marked as the last.
+    pub input: Option<BoxStream<(Bytes, bool)>>,
+    pub span: Span,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    /// A suspend waits for it, as for a request.
+    Brief,
+    /// After its first reply a suspend ends it, and until then it is activity.
+    Lasting,
+    /// The same, but it is no activity.
+    Watching,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,9 +164,12 @@ pub struct Captured {
     pub new_objects: Vec<(String, u64)>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub enum Event {
     Crashed,
+    Completed,
+    /// The workload waits to hear the id under which this was stored.
+    Posted(hibernal::Event, oneshot::Sender<i64>),
     AskedToSuspend,
     /// Memory is short, and this actor has been frozen the longest.
     ShouldMakeRoom,
@@ -163,6 +204,8 @@ pub type OnProgress<'a> = &'a (dyn Fn(ate::Progress) + Send + Sync);
 pub trait Node: Send + Sync + 'static {
     fn describe(&self) -> Description;
 
+    fn is_short_of_memory(&self) -> bool;
+
     fn instance(&self, actor: &ActorId) -> Option<Instance>;
 
     fn instances(&self) -> Vec<Instance>;
@@ -177,6 +220,18 @@ pub trait Node: Send + Sync + 'static {
 
     /// Returns once the probes have passed and the instance takes requests.
     async fn wake(&self, request: WakeRequest) -> Result<Instance, WakeError>;
+
+    /// Tells a running workload of a change.
+    fn introduce(&self, actor: &ActorId, introduction: &Introduction) -> Result<(), Status>;
+
+    /// `None` unless the actor has an instance that takes requests.
+    fn admit(&self, actor: &ActorKey) -> Option<Pass>;
+
+    /// The encoded replies.
+    async fn call(&self, actor: &ActorKey, pass: Pass, call: GuestCall) -> Result<BoxStream<Bytes>, Status>;
+
+    /// Of the instances that `wanted` picks.
+    async fn usage(&self, wanted: &(dyn for<'a> Fn(&'a ActorKey) -> bool + Sync)) -> Vec<hibernal::Usage>;
 
     /// Writes a checked snapshot, synced to the node's disk, where it stays until it is uploaded.
     async fn capture(&self, request: CaptureRequest) -> Result<Captured, Status>;

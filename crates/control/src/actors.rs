@@ -2,28 +2,60 @@
 
 use std::sync::Arc;
 
-use hibernal_api::ate::{Actor, ActorState, ActorTemplate, Container, ObjectRef, Snapshot};
+use hibernal_api::ate::{
+    Actor, ActorState, ActorTemplate, Container, EgressPolicy, ListActorsRequest, ListActorsResponse,
+    ObjectRef, Snapshot,
+};
 use hibernal_api::fidelity::Ceiling;
+use hibernal_api::node::Introduction;
 use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use tonic::Status;
 
-use crate::errors::{Result, check_guards, immutable, wrong_state};
+use crate::errors::{OnRecord, Result, check_guards, immutable, wrong_state};
 use crate::locks::Taker;
+use crate::paging::within;
 use crate::quotas::Demand;
-use crate::{Control, history, lifecycle};
+use crate::{Control, alarms, history, lifecycle};
 
 impl Control {
     pub(crate) async fn create_actor(&self, actor: Actor) -> Result<ActorRecord> {
         let template: TemplateRecord =
             self.referenced(&actor.actor_template.clone().unwrap_or_default()).await?;
-        let mut record = new_actor(actor, &template);
+        self.add_actor(self.draft_actor(actor, &template).await?, None).await
+    }
+
+    /// With the snapshot that it starts from.
+    pub(crate) async fn draft_actor(&self, actor: Actor, template: &TemplateRecord) -> Result<ActorRecord> {
+        let mut record = new_actor(actor, template);
         if let Some(tag) = &record.actor.source_tag {
-            let snapshot = self.borrow(tag, &record.metadata().atespace, &template).await?;
+            let snapshot = self.borrow(tag, &record.metadata().atespace, template).await?;
             history::add(&mut record, snapshot);
         }
-        seed(&mut record, &template);
+        seed(&mut record, template);
+        Ok(record)
+    }
+
+    pub(crate) async fn add_actor(
+        &self,
+        record: ActorRecord,
+        policy: Option<EgressPolicy>,
+    ) -> Result<ActorRecord> {
         let _room = self.reserve(&record.metadata().atespace, Demand::Actors(1)).await?;
-        self.create(record).await.inspect(|_| self.access.actors_epoch.end())
+        self.create_with(record, policy).await.inspect(|_| self.access.actors_epoch.end())
+    }
+
+    pub(crate) async fn list_actors(&self, request: ListActorsRequest) -> Result<ListActorsResponse> {
+        let ListActorsRequest { atespace, options, selector, uid } = request;
+        let (mut records, next_page_token) = match uid.as_str() {
+            "" => self.page(within(&atespace), options).await?,
+            uid => (Vec::from_iter(self.store.actor(uid).await.or_internal()?), String::new()),
+        };
+        records.retain(|it| atespace.is_empty() || it.metadata().atespace == atespace);
+        records.retain(|it| selector.as_ref().is_none_or(|selector| selector.matches(&it.actor.labels)));
+        Ok(ListActorsResponse {
+            actors: records.into_iter().map(|it| self.show_actor(it)).collect(),
+            next_page_token,
+        })
     }
 
     /// With what only its node knows.
@@ -42,12 +74,13 @@ impl Control {
         let given = ActorRecord::new(given);
         let (_lock, actor) = self.lock_settled(&given.reference(), Taker::Call).await?;
         check_guards(&actor, &given.metadata().uid, given.metadata().version)?;
-        let Actor { actor_template, worker_selector, source_tag, policy, public_ports, .. } = given.actor;
-        immutable("actor.source_tag", &actor.actor.source_tag, &source_tag)?;
+        let mut given = given.actor;
+        immutable("actor.source_tag", &actor.actor.source_tag, &given.source_tag)?;
+        alarms::keep_times(&mut given.alarms, &actor.actor.alarms);
 
         // The same name means the same template, even if that was deleted and its name taken.
-        let change = match &actor_template {
-            Some(named) if actor_template != actor.actor.actor_template => {
+        let change = match &given.actor_template {
+            Some(named) if given.actor_template != actor.actor.actor_template => {
                 if actor.state() != ActorState::Suspended {
                     return Err(wrong_state(&actor, "suspend it before changing its template"));
                 }
@@ -56,15 +89,23 @@ impl Control {
             _ => None,
         };
         let updated = self.revise(&actor, |actor| {
-            (actor.actor.worker_selector, actor.actor.policy) = (worker_selector, policy);
-            actor.actor.public_ports = public_ports;
+            actor.actor =
+                Actor { metadata: actor.actor.metadata.take(), status: actor.actor.status.take(), ..given };
             if let Some((old, new)) = &change {
                 move_to(actor, old, new);
                 seed(actor, new);
             }
             history::prune(actor);
         });
-        updated.await.inspect(|_| self.access.actors_epoch.end())
+        let updated = updated.await?;
+        self.access.actors_epoch.end();
+        let is_news = (&actor.actor.labels, &actor.actor.parameters)
+            != (&updated.actor.labels, &updated.actor.parameters);
+        if is_news && updated.state() == ActorState::Running {
+            self.node
+                .introduce(&lifecycle::id(&updated)?, &introduction(&updated, updated.wake_generation()))?;
+        }
+        Ok(updated)
     }
 
     pub(crate) async fn preview_template_change(
@@ -90,7 +131,7 @@ impl Control {
     }
 
     /// The old template and the new one.
-    async fn check_template_change(
+    pub(crate) async fn check_template_change(
         &self,
         actor: &ActorRecord,
         new: &ObjectRef,
@@ -114,6 +155,14 @@ pub fn new_actor(actor: Actor, template: &TemplateRecord) -> ActorRecord {
     move_to(&mut record, template, template);
     record.status_mut().set_state(ActorState::Suspended);
     record
+}
+
+pub fn introduction(actor: &ActorRecord, generation: i64) -> Introduction {
+    Introduction {
+        generation,
+        labels: actor.actor.labels.clone(),
+        parameters: actor.actor.parameters.clone(),
+    }
 }
 
 pub fn move_to(actor: &mut ActorRecord, old: &TemplateRecord, new: &TemplateRecord) {

@@ -15,6 +15,7 @@ impl Control {
     pub(crate) async fn delete_atespace(&self, name: ObjectRef, guards: DeleteOptions) -> Result<Atespace> {
         let atespace: Atespace = self.addressed(&name).await?;
         check_guards(&atespace, &guards.uid, guards.version)?;
+        self.remove_idle_image_templates(Some(&name.name)).await?;
         match self.store.delete(&atespace).await {
             Err(Error::Dangling) => Err(Status::failed_precondition(format!(
                 "atespace {} is not empty; delete its actors, tags, templates and secrets first",

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use hibernal_api::admit::check_own_data;
 use hibernal_api::ate::{
-    Actor, ActorState, DeleteOptions, EgressPolicy, ObjectRef, ResourceMetadata, Snapshot, Tag, TagScope,
-    TagStatus,
+    Actor, ActorState, DeleteOptions, EgressPolicy, ObjectRef, ResourceMetadata, Snapshot, SnapshotFidelity,
+    Tag, TagScope, TagStatus,
 };
+use hibernal_api::hibernal;
 use hibernal_store::{ActorRecord, Error, Record, TemplateRecord};
 use tonic::{Code, Status};
 
@@ -15,16 +17,26 @@ use crate::quotas::Demand;
 use crate::{Control, actors, history, templates};
 
 impl Control {
-    pub(crate) async fn create_tag(self: &Arc<Self>, tag: Tag) -> Result<Tag> {
+    /// With `live`, a running source is checkpointed at no more than that fidelity.
+    pub(crate) async fn create_tag(
+        self: &Arc<Self>,
+        tag: Tag,
+        live: Option<SnapshotFidelity>,
+    ) -> Result<Tag> {
         self.check_free::<Tag>(&tag.reference()).await?;
         let source = self.lock_settled(&tag.source_actor.clone().unwrap_or_default(), Taker::Call).await;
         let (_lock, actor) = source.map_err(|error| match error.code() {
             Code::NotFound => Status::failed_precondition(error.message()),
             _ => error,
         })?;
-        if actor.state() != ActorState::Suspended {
-            return Err(wrong_state(&actor, "suspend it first, or fork it"));
-        }
+        let actor = match (actor.state(), live) {
+            (ActorState::Suspended, _) => actor,
+            (ActorState::Running, Some(most)) => {
+                self.reserve(&actor.metadata().atespace, Demand::Storage).await?;
+                self.save(&actor, false, most, |_| ()).await?
+            }
+            _ => return Err(wrong_state(&actor, "suspend it first, or fork it")),
+        };
         let actor = self.upload_newest(actor).await?;
         let snapshot = actor.snapshot().ok_or_else(|| wrong_state(&actor, "it has no snapshot to tag"))?;
         self.create(Tag { status: Some(status(snapshot)), ..tag }).await
@@ -82,30 +94,28 @@ impl Control {
     pub(crate) async fn fork(
         self: &Arc<Self>,
         source: &ObjectRef,
-        names: Vec<String>,
+        wanted: Vec<hibernal::Clone>,
     ) -> Result<Vec<ActorRecord>> {
         let (_lock, actor) = self.lock_settled(source, Taker::Call).await?;
-        let names: Vec<_> =
-            names.into_iter().map(|name| ObjectRef { atespace: source.atespace.clone(), name }).collect();
+        let names: Vec<_> = wanted
+            .iter()
+            .map(|it| ObjectRef { atespace: source.atespace.clone(), name: it.name.clone() })
+            .collect();
+        let likenesses: Vec<_> =
+            names.iter().zip(wanted).map(|(name, it)| likeness(&actor.actor, name, it)).collect();
+        likenesses.iter().try_for_each(check_own_data).map_err(Status::invalid_argument)?;
         for name in &names {
             self.check_free::<ActorRecord>(name).await?;
         }
         let demand = Demand::Actors(names.len() as i64);
         self.reserve(&source.atespace, demand).await?;
         let actor = match actor.state() {
-            ActorState::Running => self.save(&actor, false, |_| ()).await?,
+            ActorState::Running => self.save(&actor, false, SnapshotFidelity::Unspecified, |_| ()).await?,
             ActorState::Suspended => actor,
             _ => return Err(wrong_state(&actor, "try again")),
         };
         let (template, actor) = (self.template(&actor.template_uid).await?, self.upload_newest(actor).await?);
-        let clone = |name| {
-            let like = Actor {
-                metadata: Some(named(name)),
-                source_tag: None,
-                status: None,
-                public_ports: Vec::new(),
-                ..actor.actor.clone()
-            };
+        let clone = |like| {
             let mut clone = actors::new_actor(like, &template);
             actor
                 .snapshot()
@@ -113,7 +123,7 @@ impl Control {
                 .for_each(|snapshot| history::add(&mut clone, history::lent(snapshot)));
             clone
         };
-        let mut clones: Vec<_> = names.iter().map(clone).collect();
+        let mut clones: Vec<_> = likenesses.into_iter().map(clone).collect();
         let policy = self.find::<EgressPolicy>(source).await?;
         let copy = |name| Some(EgressPolicy { metadata: Some(named(name)), ..policy.clone()? });
         let mut policies: Vec<_> = names.iter().filter_map(copy).collect();
@@ -132,6 +142,21 @@ impl Control {
 
 pub fn named(name: &ObjectRef) -> ResourceMetadata {
     ResourceMetadata { atespace: name.atespace.clone(), name: name.name.clone(), ..Default::default() }
+}
+
+fn likeness(source: &Actor, name: &ObjectRef, own: hibernal::Clone) -> Actor {
+    let mut like = Actor {
+        metadata: Some(named(name)),
+        source_tag: None,
+        status: None,
+        public_ports: Vec::new(),
+        alarms: own.alarms,
+        ..source.clone()
+    };
+    like.labels.extend(own.labels);
+    like.parameters.extend(own.parameters);
+    like.annotations.extend(own.annotations);
+    like
 }
 
 fn status(snapshot: &Snapshot) -> TagStatus {

@@ -47,6 +47,10 @@ pub fn stopping() -> Status {
     Status::unavailable("the server is stopping")
 }
 
+pub fn panicked() -> Status {
+    Status::internal("the operation failed; see the server's log")
+}
+
 /// An empty uid or a version of 0 matches any.
 pub fn check_guards<R: Record>(record: &R, uid: &str, version: i64) -> Result<()> {
     let metadata = record.metadata();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
-use hibernal_api::ate::{self, Progress};
+use hibernal_api::ate::{self, Progress, SnapshotFidelity};
 use hibernal_api::node::{ActorId, Origin, Stop, Template};
 use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use parking_lot::Mutex;
@@ -135,7 +135,7 @@ impl Control {
         build.enter("starting");
         let actor = self.start_golden_actor(template, build).await?;
         let id = lifecycle::id(&actor)?;
-        if template.template.containers.iter().any(|container| container.wakeup_probe.is_none()) {
+        if template.template.containers.iter().any(|it| it.wakeup_probe.is_none() && !it.guest_only) {
             build.enter("warming");
             for _ in 0..WARM_UP.as_millis() / PATIENCE.as_millis() {
                 build.unless_cancelled(tokio::time::sleep(PATIENCE)).await?;
@@ -145,7 +145,7 @@ impl Control {
         let time = SystemTime::now();
 
         build.enter("snapshotting");
-        let capture = self.capture(&actor, template, true).await;
+        let capture = self.capture(&actor, template, true, SnapshotFidelity::Unspecified).await;
         let capture = self.check_alive(&id).and(capture)?;
         self.record_capture(template, &capture, |it| it.candidate = Some(capture.snapshot.clone())).await?;
         self.node.stop(&id, Stop::Discard).await;

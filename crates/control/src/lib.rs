@@ -6,9 +6,11 @@
 
 mod access;
 mod actors;
+mod alarms;
 mod api;
 mod atespaces;
 mod attached;
+mod bulk;
 mod clones;
 mod collector;
 mod egress;
@@ -16,7 +18,10 @@ mod errors;
 mod golden;
 mod history;
 mod identity;
+mod image_templates;
+mod journal;
 mod keys;
+mod launch;
 mod lifecycle;
 mod locks;
 mod paging;
@@ -79,6 +84,8 @@ pub struct Control {
     locks: Locks,
     policies: policies::Policies,
     uploads: uploads::Uploads,
+    launches: launch::Launches,
+    audiences: journal::Audiences,
     /// By template uid.
     builds: Mutex<HashMap<String, Arc<golden::Build>>>,
     build_ended: Notify,
@@ -99,6 +106,8 @@ impl Control {
             quotas: quotas::Quotas::new(),
             policies: policies::Policies::new(),
             uploads: Default::default(),
+            launches: Default::default(),
+            audiences: Default::default(),
             stopped: CancellationToken::new(),
             config,
             store,
@@ -141,7 +150,7 @@ impl Control {
         }
         match tokio::time::timeout(CALL_TIMEOUT, self.operations.spawn(operation(self.clone()))).await {
             Ok(Ok(outcome)) => outcome,
-            Ok(Err(_)) => Err(Status::internal("the operation failed; see the server's log")),
+            Ok(Err(_)) => Err(errors::panicked()),
             Err(_) => Err(Status::deadline_exceeded("the operation is still under way")),
         }
     }
@@ -160,9 +169,14 @@ impl Control {
         self.find(name).await?.ok_or_else(|| Status::failed_precondition(errors::missing::<R>(name)))
     }
 
-    async fn create<R: Record>(&self, mut record: R) -> Result<R> {
+    async fn create<R: Record>(&self, record: R) -> Result<R> {
+        self.create_with::<R, R>(record, None).await
+    }
+
+    /// Both, or neither.
+    async fn create_with<R: Record, A: Record>(&self, mut record: R, mut attached: Option<A>) -> Result<R> {
         let name = record.reference();
-        match self.store.create(std::slice::from_mut(&mut record)).await {
+        match self.store.create_together(std::slice::from_mut(&mut record), attached.as_mut_slice()).await {
             Err(hibernal_store::Error::Dangling) => {
                 let atespace = ObjectRef { atespace: String::new(), name: name.atespace.clone() };
                 self.referenced::<hibernal_api::ate::Atespace>(&atespace).await?;

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hibernal_api::ate::{ActorState, DurabilityMode, Policy};
+use hibernal_api::ate::{ActorState, Policy, SnapshotFidelity, SuspendOptions};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{Activity, ActorId, Event};
 use hibernal_store::{ActorRecord, Record};
@@ -111,6 +111,10 @@ impl Control {
             Event::Crashed => {
                 report(&id.key, self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await.map(drop));
             }
+            Event::Completed => _ = report(&id.key, self.complete(&id.key.to_ref()).await),
+            Event::Posted(event, poster) => {
+                _ = self.post_event(&id.uid, event).await.map(|id| poster.send(id))
+            }
             Event::AskedToSuspend => drop(self.policies.asking.lock().insert(id.uid.clone(), id)),
             Event::ShouldMakeRoom => self.start_action(id.key.clone(), self.clone().suspend_if_frozen(id)),
         }
@@ -119,7 +123,7 @@ impl Control {
     async fn suspend_if_frozen(self: Arc<Self>, id: ActorId) -> Result<()> {
         let (_lock, actor) = self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await?;
         if self.node.activity(&id).is_some_and(|activity| activity.is_frozen) {
-            self.save_and_stop(&actor, DurabilityMode::Asynchronous).await?;
+            self.save_and_stop(&actor, SuspendOptions::default()).await?;
         }
         Ok(())
     }
@@ -149,18 +153,21 @@ impl Control {
             return Ok(());
         }
         if action == Action::Checkpoint {
-            return self.save(&actor, false, |_| ()).await.map(drop);
+            return self.save(&actor, false, SnapshotFidelity::Unspecified, |_| ()).await.map(drop);
         }
         // Freezing is refused if a request has just come, so an idle suspend never cuts one.
         let may_go_on = action == Action::Suspend || self.node.freeze(&id, false).await.is_ok();
         if may_go_on && action != Action::Freeze {
-            self.save_and_stop(&actor, DurabilityMode::Asynchronous).await?;
+            self.save_and_stop(&actor, SuspendOptions::default()).await?;
         }
         Ok(())
     }
 
     async fn act_on_due(self: Arc<Self>, key: ActorKey) -> Result<()> {
         let (lock, actor) = self.lock(&key.to_ref(), Taker::Housekeeping).await?;
+        if let Some(alarm) = actor.next_alarm().filter(|it| it.due() <= Some(SystemTime::now())).cloned() {
+            return self.ring(lock, actor, alarm).await;
+        }
         if actor.due().is_none_or(|due| due > SystemTime::now()) {
             return Ok(());
         }

@@ -70,6 +70,7 @@ impl Control {
                     control.node.instances().into_iter().filter(|instance| instance.crash.is_some());
                 // A failure has been logged, and the next round tries again.
                 let _ = control.forget_expired_tokens().await;
+                let _ = control.remove_idle_image_templates(None).await;
                 let _ = control.catch_up(crashed.map(|instance| instance.actor.key.to_ref()).collect()).await;
             }
         });

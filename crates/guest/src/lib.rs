@@ -1,18 +1,56 @@
-//! What the node and the guest say to each other: one JSON value a line.
+//! What the node and the guest say to each other: JSON values, one a line, and the [`frame`]s of calls.
 //!
 //! Requests arrive on the guest's standard input and statuses leave on its standard error. Both are
 //! FIFOs on the host that gVisor binds anew at each restore, so there is no connection to lose, no
 //! address that a workload could dial, and no credential. Snapshots keep old guests alive: add to
 //! these types, and never change the meaning of what is here.
 
+pub mod frame;
+
 use serde::{Deserialize, Serialize};
 
-/// The guest answers every request with its [`Status`], and sends it again whenever it changes.
+/// The guest answers every request with a [`Report`], and sends one again whenever it changes. A guest
+/// from before calls answers with a bare [`Status`], and must never be sent a frame.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Start(Workload),
     Report,
+    /// Ends every call, since whoever made them is gone.
+    Greet {
+        token: u64,
+        incarnation: Option<Incarnation>,
+    },
+    /// No frame is sent from the answer until the next request, so a snapshot never holds half of one.
+    Hush {
+        token: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incarnation {
+    pub uid: String,
+    pub generation: i64,
+}
+
+impl Incarnation {
+    /// If not, the same memory may be running elsewhere, or may have run before.
+    pub fn continues(&self, last: &Self) -> bool {
+        self.uid == last.uid && self.generation == last.generation + 1
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub status: Status,
+    /// That of the last request that had one.
+    pub token: u64,
+    /// At the last greeting, its memory turned out to be a copy.
+    pub is_clone: bool,
+    /// At the last greeting, its workload had completed already.
+    pub had_completed: bool,
+    /// A command that nobody follows is running, and not in the background.
+    pub is_busy: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,17 +66,35 @@ pub struct Workload {
     /// Paths and contents of files to put in place first, such as `/etc/hosts`.
     pub files: Vec<(String, String)>,
     /// Paths of text files that, if they are there, must come to hold the text of another.
-    #[serde(default)]
     pub additions: Vec<(String, String)>,
+    pub kind: Kind,
+    /// The container's place in its sandbox.
+    pub index: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// It should never exit.
+    #[default]
+    Service,
+    Job,
+    /// There is no process to start.
+    GuestOnly,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
+    #[default]
     Idle,
     Running,
     /// The code is 128 plus the signal's number if a signal ended the workload.
     Exited {
+        code: i32,
+    },
+    /// A job has exited, and the container goes on.
+    Completed {
         code: i32,
     },
     NotStarted {

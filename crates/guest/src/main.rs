@@ -1,78 +1,128 @@
-//! PID 1 of every container: starts the workload, reaps orphans and reports the workload's end.
+//! PID 1 of every container: starts the workload, reaps orphans, reports the workload's end, and serves
+//! the calls that run commands and move files.
 //!
 //! It needs nothing from the image, and outlives the workload so that the node can ask again.
 
+mod call;
+mod commands;
+mod container;
+mod failure;
+mod files;
+mod node;
+mod ports;
+mod proto;
+mod reseed;
+mod service;
+mod sync;
+mod threads;
 mod user;
 mod workload;
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::os::fd::AsFd;
 
-use hibernal_guest::{Request, Status};
+use hibernal_guest::{Incarnation, Kind, Request, Status, Workload};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
+use rustix::process::{self, DumpableBehavior, Pid, Signal};
+
+use crate::node::{Heard, Mouth};
+use crate::reseed::Reseeder;
+use crate::service::Service;
+
+struct Guest {
+    mouth: &'static Mouth,
+    /// These two are there once the container has been set up.
+    service: Option<&'static Service>,
+    reseeder: Option<Reseeder>,
+    main_process: Option<(Pid, Kind)>,
+    incarnation: Option<Incarnation>,
+}
 
 fn main() -> io::Result<()> {
     // Keeps a root workload away from our descriptors and memory under /proc/1.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // Unlike Linux, gVisor does not shield PID 1 from signals.
     let mut signals = hibernal_kernel::child::signals()?;
-    let mut requests = BufReader::new(io::stdin());
-    let mut status = Status::Idle;
-    let mut main_process = None;
+    let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
+    let mouth = Box::leak(Box::default());
+    let mut guest = Guest { mouth, service: None, reseeder: None, main_process: None, incarnation: None };
     loop {
-        if requests.buffer().is_empty() {
+        if input.buffer().is_empty() {
             let mut ready =
-                [PollFd::new(requests.get_ref(), PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+                [PollFd::new(input.get_ref(), PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
             retry_on_intr(|| poll(&mut ready, None))?;
             if !ready[1].revents().is_empty() {
                 let mut info = [0; 128];
                 signals.read_exact(&mut info)?;
-                forward(i32::from_ne_bytes(info.as_chunks().0[0]), main_process);
-                if let Some(code) = reap(main_process) {
-                    main_process = None;
-                    status = Status::Exited { code };
-                    report(&status);
-                }
+                guest.forward(i32::from_ne_bytes(info.as_chunks().0[0]));
+                guest.reap();
                 continue;
             }
         }
-        let mut line = String::new();
-        if requests.read_line(&mut line)? == 0 {
-            return Ok(());
+        match (node::hear(&mut input)?, guest.service) {
+            (Heard::Request(request), _) => guest.answer(request),
+            (Heard::Frame(header, payload), Some(service)) => service.hear(header, payload),
+            (Heard::Frame(..) | Heard::Nonsense, _) => {}
         }
-        if let (Ok(Request::Start(workload)), Status::Idle) = (serde_json::from_str(&line), &status) {
-            (status, main_process) = match workload::start(workload) {
-                Ok(pid) => (Status::Running, Some(pid)),
-                Err(why) => (Status::NotStarted { why }, None),
+    }
+}
+
+impl Guest {
+    fn answer(&mut self, request: Request) {
+        match request {
+            Request::Start(workload) if self.service.is_none() => {
+                let status =
+                    self.start(&workload).map_or_else(|why| Status::NotStarted { why }, |()| Status::Running);
+                self.mouth.report(|speech| speech.report.status = status);
+            }
+            Request::Start(_) | Request::Report => self.mouth.report(|speech| speech.is_hushed = false),
+            Request::Hush { token } => {
+                self.mouth.report(|it| (it.is_hushed, it.report.token) = (true, token))
+            }
+            Request::Greet { token, incarnation } => self.greet(token, incarnation),
+        }
+    }
+
+    fn start(&mut self, workload: &Workload) -> Result<(), String> {
+        let service = &*Box::leak(Box::new(Service::new(workload::prepare(workload)?, self.mouth)));
+        let reseeder =
+            reseed::start(workload.index).map_err(|error| format!("cannot set up reseeding: {error}"))?;
+        (self.service, self.reseeder) = (Some(service), Some(reseeder));
+        self.main_process = workload::start(workload, &service.container)?.map(|pid| (pid, workload.kind));
+        Ok(())
+    }
+
+    fn greet(&mut self, token: u64, incarnation: Option<Incarnation>) {
+        let last = incarnation.clone().and_then(|new| self.incarnation.replace(new));
+        let is_clone = incarnation.zip(last).is_some_and(|(new, last)| !new.continues(&last));
+        self.reseeder.iter().filter(|_| is_clone).for_each(Reseeder::reseed_all);
+        self.service.into_iter().for_each(Service::cancel_all);
+        self.mouth.report(|speech| {
+            (speech.is_hushed, speech.session) = (false, speech.session + 1);
+            (speech.report.token, speech.report.is_clone) = (token, is_clone);
+            speech.report.had_completed = matches!(speech.report.status, Status::Completed { .. });
+        });
+    }
+
+    /// `kill 1` is the usual way to end a container from inside.
+    fn forward(&self, number: i32) {
+        let meant_for_it = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
+        let signal = meant_for_it.into_iter().find(|it| it.as_raw() == number);
+        if let Some((signal, (pid, _))) = signal.zip(self.main_process) {
+            let _ = process::kill_process(pid, signal);
+        }
+    }
+
+    fn reap(&mut self) {
+        while let Some((pid, exit)) = self.service.and_then(|service| service.commands.reap()) {
+            let status = match self.main_process.take_if(|(main, _)| *main == pid) {
+                Some((_, Kind::Job)) => Status::Completed { code: exit.code },
+                Some(_) => Status::Exited { code: exit.code },
+                None => continue,
             };
+            self.mouth.report(|speech| speech.report.status = status);
         }
-        report(&status);
-    }
-}
-
-/// `kill 1` is the usual way to end a container from inside.
-fn forward(number: i32, main_process: Option<Pid>) {
-    let meant_for_it = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
-    if let Some((signal, pid)) = meant_for_it.into_iter().find(|it| it.as_raw() == number).zip(main_process) {
-        let _ = process::kill_process(pid, signal);
-    }
-}
-
-/// Reaps every ended child, and returns the exit code of `main_process` if it was among them.
-fn reap(main_process: Option<Pid>) -> Option<i32> {
-    let mut code = None;
-    while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-        if Some(pid) == main_process {
-            code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-        }
-    }
-    code
-}
-
-fn report(status: &Status) {
-    if let Ok(line) = serde_json::to_string(status) {
-        // This fails while the node is down. It asks again when it is back.
-        let _ = io::stderr().write_all((line + "\n").as_bytes());
     }
 }

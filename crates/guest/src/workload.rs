@@ -4,51 +4,32 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
-use hibernal_guest::Workload;
-use hibernal_kernel::child::{Credentials, start_as};
-use rustix::process::{Gid, Pid, Uid};
-use rustix::thread::CapabilitySet;
+use hibernal_guest::{Kind, Workload};
+use rustix::process::Pid;
 
-use crate::user::User;
+use crate::container::Container;
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-pub fn start(workload: Workload) -> Result<Pid, String> {
-    let (program, args) =
-        workload.argv.split_first().ok_or("neither the template nor the image gives a command to run")?;
+pub fn prepare(workload: &Workload) -> Result<Container, String> {
     let working_dir = Path::new("/").join(&workload.working_dir);
     furnish(&workload.files, &working_dir).map_err(|error| format!("cannot set up its files: {error}"))?;
     for (path, addition) in &workload.additions {
         // Most are not there, and a read-only one is the template's choice.
         let _ = add_once(path, addition);
     }
+    Container::new(workload, working_dir)
+}
 
-    let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-    let user = User::resolve(&workload.user, &table("/etc/passwd"), &table("/etc/group"))?;
-    let mut command = Command::new(program);
-    command
-        .args(args)
-        .env_clear()
-        .envs([("PATH", DEFAULT_PATH), ("HOME", &user.home)])
-        .envs(workload.env)
-        .current_dir(working_dir)
-        .stdin(Stdio::null())
-        .stderr(io::stdout());
-    let credentials = Credentials {
-        uid: Uid::from_raw(user.uid),
-        gid: Gid::from_raw(user.gid),
-        groups: user.groups.into_iter().map(Gid::from_raw).collect(),
-        capabilities: workload
-            .capabilities
-            .iter()
-            .filter_map(|name| CapabilitySet::from_name(name))
-            .collect(),
-    };
-    start_as(&mut command, credentials);
-    let child = command.spawn().map_err(|error| format!("cannot run {program:?}: {error}"))?;
-    Ok(Pid::from_child(&child))
+pub fn start(workload: &Workload, container: &Container) -> Result<Option<Pid>, String> {
+    if workload.kind == Kind::GuestOnly {
+        return Ok(None);
+    }
+    let (program, args) =
+        workload.argv.split_first().ok_or("neither the template nor the image gives a command to run")?;
+    let mut command = container.command(program.as_ref(), &container.user, [], false);
+    let child = command.args(args).stdin(Stdio::null()).stderr(io::stdout()).spawn();
+    Ok(Some(Pid::from_child(&child.map_err(|error| format!("cannot run {program:?}: {error}"))?)))
 }
 
 fn furnish(files: &[(String, String)], working_dir: &Path) -> io::Result<()> {

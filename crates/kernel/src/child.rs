@@ -35,11 +35,15 @@ pub struct Credentials {
     pub capabilities: CapabilitySet,
 }
 
-/// Makes `command` start in a session of its own with `credentials`.
-pub fn start_as(command: &mut Command, credentials: Credentials) {
+/// Makes `command` start in a session of its own with `credentials`. If it `has_terminal`, that is its
+/// standard input.
+pub fn start_as(command: &mut Command, credentials: Credentials, has_terminal: bool) {
     let become_user = move || {
         mask_signals(libc::SIG_UNBLOCK)?;
         rustix::process::setsid()?;
+        if has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
         for capability in CapabilitySet::all().iter_names().map(|(_, capability)| capability) {
             if !credentials.capabilities.contains(capability) {
                 match thread::remove_capability_from_bounding_set(capability) {

@@ -90,7 +90,7 @@ impl Running {
         self.unfreeze()?;
         // One that is held already was paused by an earlier server, and cannot answer.
         if !self.notebook.read(|note| note.is_held) {
-            self.sandbox.check_guests().await?;
+            self.sandbox.hush().await?;
             self.notebook.change(|note| note.is_held = true)?;
         }
         self.sandbox.pause().await
@@ -103,6 +103,7 @@ impl Running {
             self.sandbox.unpause().await?;
             self.notebook.change(|note| note.is_held = false)?;
         }
+        self.sandbox.unhush();
         if self.meter.lock().frozen_since.is_none() {
             self.entrance.open();
         }

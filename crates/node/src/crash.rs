@@ -16,6 +16,11 @@ pub fn of_end(end: End, spec: &Spec) -> Box<ActorCrash> {
         End::NotStarted { container, why } => {
             (CrashReason::StartFailed, format!("container {container:?} did not start: {why}"), container, 0)
         }
+        End::CompletedEarly => {
+            let message = "its job completed in the golden build; have it wait until /.hibernal/actor/generation \
+                is above 0, or disable the golden snapshot";
+            (CrashReason::StartFailed, message.into(), String::new(), 0)
+        }
         End::OutOfMemory => {
             let limit = spec.limits.memory_bytes >> 20;
             let message = format!("it ran out of memory; raise its template's limit of {limit} MiB");

@@ -10,11 +10,14 @@ use hibernal_api::names::Label;
 use hibernal_api::node::{ActorId, Event};
 use hibernal_sandbox::Network;
 use hibernal_sandbox::network::GATEWAY_ADDRESS;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Response, StatusCode, Uri};
+use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
+use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
@@ -25,9 +28,12 @@ use crate::notebook::Notebook;
 const PORT: u16 = 80;
 const LONGEST_HOLD_SECONDS: u64 = 24 * 3600;
 /// One connection at a time, briefly, with a pause after it: a workload can make little work for the node.
-const CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(2);
 const HEAD_BYTES: usize = 8 << 10;
+const EVENT_BYTES: usize = 64 << 10;
+
+type Answer = (StatusCode, String);
 
 pub struct Desk {
     closing: DropGuard,
@@ -61,12 +67,17 @@ async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, e
     loop {
         let wants_suspend = AtomicBool::new(false);
         if let Ok((stream, _)) = listener.accept().await {
-            let service = service_fn(|request| {
-                let (status, text) = answer(request.method(), request.uri(), &notebook);
+            let service = service_fn(async |request: Request<Incoming>| {
+                let (status, text) = match (request.method(), request.uri().path()) {
+                    (&Method::POST, "/events") => {
+                        post(request, &actor, &events).await.unwrap_or_else(|refusal| refusal)
+                    }
+                    _ => answer(request.method(), request.uri(), &notebook),
+                };
                 wants_suspend.store(status == StatusCode::ACCEPTED, Ordering::Relaxed);
                 let mut response = Response::new(text);
                 *response.status_mut() = status;
-                std::future::ready(Ok::<_, Infallible>(response))
+                Ok::<_, Infallible>(response)
             });
             let mut http = http1::Builder::new();
             let connection = http
@@ -83,7 +94,27 @@ async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, e
     }
 }
 
-fn answer(method: &Method, uri: &Uri, notebook: &Notebook) -> (StatusCode, String) {
+async fn post(request: Request<Incoming>, actor: &ActorId, events: &Events) -> Result<Answer, Answer> {
+    let bad = |why: &str| (StatusCode::BAD_REQUEST, format!("{why}\n"));
+    let r#type = match request.uri().query().map(|query| query.strip_prefix("type=")?.parse::<Label>().ok()) {
+        Some(None) => return Err(bad("the only parameter is type, of a-z, 0-9 and '-'")),
+        r#type => r#type.flatten().map(|it| it.to_string()).unwrap_or_default(),
+    };
+    let body = Limited::new(request.into_body(), EVENT_BYTES).collect().await;
+    let body = body
+        .map_err(|_| (StatusCode::PAYLOAD_TOO_LARGE, format!("an event has up to {EVENT_BYTES} bytes\n")))?;
+    let data = String::from_utf8(body.to_bytes().into()).map_err(|_| bad("an event must be UTF-8"))?;
+
+    let (tell, stored) = oneshot::channel();
+    let event = hibernal_api::hibernal::Event { r#type, data, ..Default::default() };
+    let _ = events.send((actor.clone(), Event::Posted(event, tell)));
+    let id = stored
+        .await
+        .map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, "it was not stored; try again\n".into()))?;
+    Ok((StatusCode::OK, format!("{id}\n")))
+}
+
+fn answer(method: &Method, uri: &Uri, notebook: &Notebook) -> Answer {
     let (name, seconds) = match (method, uri.path(), uri.path().strip_prefix("/holds/")) {
         (&Method::POST, "/suspend", _) => return (StatusCode::ACCEPTED, String::new()),
         (&Method::DELETE, _, Some(name)) => (name, Some(0)),
@@ -93,7 +124,7 @@ fn answer(method: &Method, uri: &Uri, notebook: &Notebook) -> (StatusCode, Strin
         _ => {
             return (
                 StatusCode::NOT_FOUND,
-                "use POST /suspend, PUT /holds/NAME?seconds=N or DELETE /holds/NAME\n".into(),
+                "use POST /events, POST /suspend, PUT /holds/NAME?seconds=N or DELETE /holds/NAME\n".into(),
             );
         }
     };

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hibernal_api::ate::{SnapshotFidelity, WakeTier};
-use hibernal_api::node::{Origin, WakeRequest};
+use hibernal_api::node::{Introduction, Origin, WakeRequest};
 use hibernal_sandbox::Sandbox;
 use hibernal_snapshot::{Provenance, Stamps};
 use tokio_util::sync::DropGuard;
 use tonic::Status;
 
-use crate::LocalNode;
 use crate::errors::{cancelled, failed};
 use crate::launch::{Launch, Memory};
 use crate::pool::Kept;
+use crate::{LocalNode, identity};
 
 pub struct Furnished {
     pub sandbox: Arc<Sandbox>,
@@ -34,7 +34,7 @@ pub struct Start {
 impl LocalNode {
     pub(crate) async fn furnish(&self, request: &WakeRequest) -> Result<Furnished, Status> {
         let mut parked = match self.kept_for(request).await {
-            Some(kept) if kept.is_resident() => match revive(kept).await {
+            Some(kept) if kept.is_resident() => match revive(kept, &request.introduction).await {
                 Some(resident) => return Ok(resident),
                 None => None,
             },
@@ -126,10 +126,14 @@ impl LocalNode {
 }
 
 /// A resident copy that will not go on is dropped, and the snapshot is restored in its place.
-async fn revive(kept: Kept) -> Option<Furnished> {
+async fn revive(kept: Kept, introduction: &Introduction) -> Option<Furnished> {
     let provenance = kept.remains.provenance.clone();
     let (sandbox, stamps) = unpark(Some(kept)).await?;
-    if let Err(error) = sandbox.unpause().await {
+    let go_on = async {
+        identity::introduce(introduction, &sandbox)?;
+        sandbox.unpause().await
+    };
+    if let Err(error) = go_on.await {
         tracing::warn!("cannot wake a resident copy: {error:#}");
         sandbox.destroy().await;
         return None;

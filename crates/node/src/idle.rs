@@ -60,7 +60,8 @@ impl Meter {
 impl Running {
     pub fn activity(&self) -> Activity {
         let mut meter = self.meter.lock();
-        let is_wanted = self.entrance.was_used() | self.exit.was_used() || !self.notebook.holds().is_empty();
+        let is_used = self.entrance.was_used() | self.exit.was_used() | self.lasting_calls.was_used();
+        let is_wanted = is_used || self.sandbox.is_busy() || !self.notebook.holds().is_empty();
         let is_held = self.notebook.read(|note| note.is_held);
         let cpu = match meter.cpu {
             Some(cpu) if is_held || meter.frozen_since.is_some() => cpu,
@@ -75,7 +76,11 @@ impl Running {
             return Ok(());
         }
         self.entrance.close();
-        let frozen = match tokio::time::timeout(patience, self.entrance.drained()).await {
+        let drained = async {
+            self.entrance.drained().await;
+            self.lasting_calls.drained().await;
+        };
+        let frozen = match tokio::time::timeout(patience, drained).await {
             Ok(()) => self.sandbox.freeze().await.map_err(failed),
             Err(_) => Err(Status::failed_precondition("it has open requests; try again, or suspend it")),
         };

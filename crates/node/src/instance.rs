@@ -2,16 +2,18 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use hibernal_api::ate::{self, ActorCrash};
 use hibernal_api::entrance::{Dialer, Entrance};
+use hibernal_api::gate::Gate;
 use hibernal_api::node::{ActorId, Event, Instance};
 use hibernal_egress::{Exit, Sockets};
 use hibernal_sandbox::network::ACTOR_ADDRESS;
-use hibernal_sandbox::{Network, Sandbox};
+use hibernal_sandbox::{End, Network, Sandbox};
 use hibernal_snapshot::Stamps;
 use parking_lot::Mutex;
 use tokio::net::TcpSocket;
@@ -23,7 +25,7 @@ use crate::machine::{SANDBOX_CLASS, describe_runtime};
 use crate::notebook::{Note, Notebook};
 use crate::pool::LastCapture;
 use crate::room::Seat;
-use crate::{LocalNode, crash};
+use crate::{Events, LocalNode, crash};
 
 /// The reply that a workload sent just before it exited may still be on its way.
 const LAST_REPLIES: Duration = Duration::from_millis(200);
@@ -33,6 +35,9 @@ pub struct Running {
     pub sandbox: Arc<Sandbox>,
     pub notebook: Arc<Notebook>,
     pub entrance: Entrance,
+    /// Always open. It only counts the calls that are activity, and that a suspend does not wait for.
+    pub lasting_calls: Arc<Gate>,
+    pub had_completed: AtomicBool,
     pub exit: Exit,
     pub recorder: Recorder,
     pub desk: Option<Desk>,
@@ -61,6 +66,25 @@ impl Running {
         self.recorder.explain(crash).await
     }
 
+    /// Tells of its job's completion on the way.
+    async fn until_end(&self, events: &Events) -> End {
+        let completed = async {
+            let code = self.sandbox.completed().await;
+            if self.desk.is_none() {
+                return End::CompletedEarly;
+            }
+            if !self.had_completed.load(Ordering::Relaxed) {
+                self.recorder.tell(format_args!("completed with code {code}"));
+                let _ = events.send((self.actor.clone(), Event::Completed));
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            end = completed => end,
+            end = self.sandbox.ended() => end,
+        }
+    }
+
     pub fn describe(&self) -> Instance {
         let spec = self.sandbox.spec();
         Instance {
@@ -83,6 +107,8 @@ impl Running {
             },
             crash: self.crash.get().cloned(),
             holds: self.notebook.holds(),
+            exit_code: self.sandbox.exit_code(),
+            had_completed: self.had_completed.load(Ordering::Relaxed),
         }
     }
 }
@@ -102,7 +128,11 @@ impl LocalNode {
         let recorder = self.logs.record(&actor.uid, &sandbox)?;
         let (connections, dns, steering) = sandbox.network().listen().context("cannot open its egress")?;
         let sockets = Sockets { connections, dns, steering };
+        let lasting_calls = Arc::new(Gate::default());
+        lasting_calls.open();
         Ok(Arc::new(Running {
+            lasting_calls,
+            had_completed: AtomicBool::new(false),
             exit: self.machine.egress.open(actor.clone(), sockets, self.logs.audit(&actor.uid)),
             desk: has_desk.then(desk).transpose()?,
             recorder,
@@ -124,10 +154,11 @@ impl LocalNode {
         let (watched, events) = (running.clone(), self.events.clone());
         tokio::spawn(async move {
             // A stop cuts the entrance first, so the end that follows is no crash.
-            let Some(end) = watched.entrance.unless_cut(watched.sandbox.ended()).await else { return };
+            let Some(end) = watched.entrance.unless_cut(watched.until_end(&events)).await else { return };
             watched.entrance.close();
             let _ = tokio::time::timeout(LAST_REPLIES, watched.entrance.drained()).await;
             watched.entrance.cut();
+            watched.sandbox.hang_up();
             let crash = watched.explain(*crash::of_end(end, watched.sandbox.spec())).await;
             watched.crash.get_or_init(|| crash);
             let _ = events.send((watched.actor.clone(), Event::Crashed));
@@ -140,7 +171,6 @@ impl LocalNode {
         let seat = self.room.squeeze_in(sandbox.spec().limits.memory_with_overhead());
         // It fails only for a sandbox that has died, which the watch will tell.
         let _ = sandbox.thaw();
-        sandbox.ask_guests().await?;
         let running = self.new_instance(actor, note, Arc::new(sandbox), seat, true)?;
         running.notebook.keep()?;
         running.recorder.tell("adopted by a restarted server");

@@ -98,8 +98,8 @@ impl Launch {
             processes: spec.limits.processes,
             cpu_features: machine.runtimes.cpu_features(&spec.runtime.id).to_vec(),
         };
-        let workloads = (definition.containers.iter())
-            .map(|container| workload::workload(container, &images[&container.image].config))
+        let workloads = (definition.containers.iter().enumerate())
+            .map(|(index, container)| workload::workload(index, container, &images[&container.image].config))
             .collect();
         Ok(Arc::new(Self { template, spec, provenance, fidelity, reason, workloads, snapshot, owns_roots }))
     }
@@ -184,6 +184,7 @@ impl Launch {
         tokio::select! {
             biased;
             end = sandbox.ended() => Err(crash::of_end(end, sandbox.spec())),
+            _ = sandbox.completed() => Ok(()),
             ready = ready => ready.map_err(|error| crash::of_start(sandbox, &error)),
         }
     }

@@ -4,12 +4,15 @@
 //! the `probe`s pass. A suspend `capture`s the instance, and may leave its sandbox with the pool.
 
 mod bases;
+mod calls;
 mod capture;
 mod crash;
 mod desk;
 mod errors;
 mod fit;
 mod furnish;
+mod hook;
+mod identity;
 mod idle;
 mod images;
 mod instance;
@@ -25,6 +28,7 @@ mod service;
 mod stop;
 mod stored;
 mod trust;
+mod usage;
 mod wake;
 mod workload;
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use hibernal_api::entrance::{Directory, Entrance};
+use hibernal_api::gate::Pass;
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{
-    Activity, ActorId, CaptureRequest, Captured, Description, Event, Instance, Node, OnProgress, Origin,
-    Place, SnapshotRef, Stop, Template, WakeError, WakeRequest,
+    Activity, ActorId, CaptureRequest, Captured, Description, Event, GuestCall, Instance, Introduction, Node,
+    OnProgress, Origin, Place, SnapshotRef, Stop, Template, WakeError, WakeRequest,
 };
 use hibernal_api::{ate, hibernal};
 use hibernal_sandbox::{MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, blocking};
@@ -18,7 +19,7 @@ use tonic::codegen::BoxStream;
 
 use crate::errors::{failed, not_running};
 use crate::launch::Launch;
-use crate::{LocalNode, images, machine};
+use crate::{LocalNode, identity, images, machine};
 
 #[async_trait]
 impl Node for LocalNode {
@@ -43,6 +44,10 @@ impl Node for LocalNode {
                 restorable_runtimes: Vec::new(),
             },
         }
+    }
+
+    fn is_short_of_memory(&self) -> bool {
+        self.pool.is_squeezed()
     }
 
     fn instance(&self, actor: &ActorId) -> Option<Instance> {
@@ -72,6 +77,26 @@ impl Node for LocalNode {
 
     async fn wake(&self, request: WakeRequest) -> Result<Instance, WakeError> {
         self.wake_up(request).await
+    }
+
+    fn introduce(&self, actor: &ActorId, introduction: &Introduction) -> Result<(), Status> {
+        identity::introduce(introduction, &self.running(actor).ok_or_else(not_running)?.sandbox)
+            .map_err(failed)
+    }
+
+    fn admit(&self, actor: &ActorKey) -> Option<Pass> {
+        self.entrance(actor)?.admit()
+    }
+
+    async fn call(&self, actor: &ActorKey, pass: Pass, call: GuestCall) -> Result<BoxStream<Bytes>, Status> {
+        self.call_guest(actor, pass, call).await
+    }
+
+    async fn usage(&self, wanted: &(dyn for<'a> Fn(&'a ActorKey) -> bool + Sync)) -> Vec<hibernal::Usage> {
+        let mut picked: Vec<_> =
+            self.instances.read().values().filter(|it| wanted(&it.actor.key)).cloned().collect();
+        picked.sort_by(|a, b| a.actor.key.cmp(&b.actor.key));
+        blocking(move || picked.iter().filter_map(|running| running.usage()).collect()).await
     }
 
     async fn capture(&self, request: CaptureRequest) -> Result<Captured, Status> {

@@ -1,18 +1,20 @@
 //! Waking an actor: from a furnished sandbox to an instance that takes requests.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Instant, SystemTime};
 
-use hibernal_api::ate::WakeTier;
+use hibernal_api::ate::{ActorCrash, WakeTier};
 use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
+use hibernal_sandbox::Incarnation;
 
 use crate::errors::{cancelled, failed};
 use crate::furnish::{Furnished, Start};
+use crate::identity::{self, Identity};
 use crate::instance::Running;
 use crate::notebook::Note;
 use crate::room::Seat;
-use crate::workload::{self, Identity};
-use crate::{LocalNode, crash, trust};
+use crate::{LocalNode, crash, hook, trust, workload};
 
 impl LocalNode {
     pub(crate) async fn wake_up(&self, request: WakeRequest) -> Result<Instance, WakeError> {
@@ -69,7 +71,10 @@ impl LocalNode {
             if tier != WakeTier::Resident {
                 let identity = if is_golden { Identity::golden(template) } else { Identity::of(actor) };
                 identity.publish(&template.definition, &sandbox)?;
+                identity::introduce(&request.introduction, &sandbox)?;
             }
+            sandbox
+                .greet(&Incarnation { uid: actor.uid.clone(), generation: request.introduction.generation });
             let running = self.new_instance(actor.clone(), note, sandbox.clone(), seat, !is_golden)?;
             *running.stamps.lock() = stamps;
             sandbox.claim().map(|()| running)
@@ -77,21 +82,35 @@ impl LocalNode {
         let refused = |error| WakeError::Refused(failed(error));
         let running = hand_over().map_err(refused)?;
 
-        if let Some(Start { launch, memory, turn }) = start {
-            let starting = async {
-                launch.start(&sandbox, memory, true).await?;
-                drop(turn);
-                launch.until_ready(&sandbox).await
-            };
-            match request.cancel.run_until_cancelled(starting).await {
-                Some(Ok(())) => {}
-                Some(Err(crash)) => {
-                    return Err(WakeError::Crashed(Box::new(running.explain(*crash).await)));
-                }
-                None => return Err(WakeError::Refused(cancelled())),
-            }
+        match request.cancel.run_until_cancelled(get_ready(request, &running, start)).await {
+            Some(Ok(())) => {}
+            Some(Err(crash)) => return Err(WakeError::Crashed(Box::new(running.explain(*crash).await))),
+            None => return Err(WakeError::Refused(cancelled())),
         }
         sandbox.limit_cpu().and_then(|()| Ok(running.notebook.keep()?)).map_err(refused)?;
         Ok(running)
     }
+}
+
+/// Its workloads run, a clone's have been reseeded, their probes pass and their hooks have run.
+async fn get_ready(
+    request: &WakeRequest,
+    running: &Running,
+    start: Option<Start>,
+) -> Result<(), Box<ActorCrash>> {
+    let sandbox = &running.sandbox;
+    if let Some(Start { launch, memory, turn }) = start {
+        launch.start(sandbox, memory, true).await?;
+        drop(turn);
+        launch.until_ready(sandbox).await?;
+    }
+    let greeted = sandbox.greeted().await.map_err(|error| crash::of_start(sandbox, &error))?;
+    if greeted.had_completed {
+        running.had_completed.store(true, Ordering::Relaxed);
+    } else if request.origin != Origin::GoldenBuild {
+        hook::run_all(request, running, greeted.is_clone)
+            .await
+            .map_err(|error| crash::of_start(sandbox, &error))?;
+    }
+    Ok(())
 }

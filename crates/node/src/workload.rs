@@ -1,23 +1,19 @@
 //! From a template and its images to what a sandbox and its guests are given.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::Arc;
 
-use hibernal_api::ate::{ActorMetadataField, ActorTemplate, Container};
+use hibernal_api::ate::{ActorTemplate, Container};
 use hibernal_api::capabilities;
-use hibernal_api::node::{ActorId, Template};
 use hibernal_image::{Image, RunConfig};
 use hibernal_sandbox::bundle::HOSTNAME;
 use hibernal_sandbox::network::{ACTOR_ADDRESS, GATEWAY_ADDRESS};
-use hibernal_sandbox::{ContainerSpec, Limits, Mount, Runtime, Sandbox, Spec, VolumeSource, Workload};
+use hibernal_sandbox::{ContainerSpec, Limits, Mount, Runtime, Spec, VolumeSource, Workload, WorkloadKind};
 
 use crate::trust;
 
 const DEFAULT_DISK_BYTES: u64 = 10 << 30;
 const DEFAULT_PROCESSES: u64 = 1024;
-/// Programs written before v1 wait until their atespace is anything else.
-const PRE_V1_GOLDEN_ATESPACE: &str = "ate-golden";
 
 /// By the references that a template gives.
 pub type Images = HashMap<String, Arc<Image>>;
@@ -53,7 +49,7 @@ pub fn limits(template: &ActorTemplate) -> Limits {
     }
 }
 
-pub fn workload(container: &Container, image: &RunConfig) -> Workload {
+pub fn workload(index: usize, container: &Container, image: &RunConfig) -> Workload {
     let argv = match (&container.command[..], &container.args[..]) {
         ([], []) => [&image.entrypoint[..], &image.cmd],
         ([], args) => [&image.entrypoint[..], args],
@@ -70,6 +66,12 @@ pub fn workload(container: &Container, image: &RunConfig) -> Workload {
     ];
     Workload {
         argv: argv.concat(),
+        kind: match container {
+            Container { guest_only: true, .. } => WorkloadKind::GuestOnly,
+            Container { runs_to_completion: true, .. } => WorkloadKind::Job,
+            _ => WorkloadKind::Service,
+        },
+        index,
         env: trust::environment().chain(env.map(|(name, value)| (name.into(), value.into()))).collect(),
         additions: trust::additions(),
         user: image.user.clone(),
@@ -81,44 +83,6 @@ pub fn workload(container: &Container, image: &RunConfig) -> Workload {
 
 fn capabilities_of(container: &Container) -> Vec<String> {
     capabilities::effective(container.security_context.as_ref()).into_iter().map(String::from).collect()
-}
-
-/// What a workload reads in its systemInfo volumes.
-pub struct Identity<'a> {
-    atespace: &'a str,
-    name: &'a str,
-    uid: &'a str,
-}
-
-impl<'a> Identity<'a> {
-    pub fn of(actor: &'a ActorId) -> Self {
-        Self { atespace: actor.key.atespace.as_str(), name: actor.key.name.as_str(), uid: &actor.uid }
-    }
-
-    /// The same in a golden build and in each spare, so that a workload sees no change until it has an actor.
-    pub fn golden(template: &'a Template) -> Self {
-        let atespace = match (&template.definition.pre_v1, &template.definition.metadata) {
-            (None, Some(metadata)) => &metadata.atespace,
-            _ => PRE_V1_GOLDEN_ATESPACE,
-        };
-        Self { atespace, name: &template.uid, uid: &template.uid }
-    }
-
-    pub fn publish(&self, template: &ActorTemplate, sandbox: &Sandbox) -> io::Result<()> {
-        for volume in &template.volumes {
-            let sources = volume.system_info.iter().flat_map(|info| &info.data_sources);
-            for item in sources.flat_map(|source| &source.actor_metadata).flat_map(|metadata| &metadata.items)
-            {
-                let value = match item.field() {
-                    ActorMetadataField::Atespace => self.atespace,
-                    ActorMetadataField::Name => self.name,
-                    ActorMetadataField::Uid | ActorMetadataField::Unspecified => self.uid,
-                };
-                sandbox.publish(&volume.name, &item.path, value)?;
-            }
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
@@ -133,7 +97,7 @@ mod tests {
             [("", "", "entry cmd"), ("", "a", "entry a"), ("c", "", "c"), ("c", "a b", "c a b")]
         {
             let container = Container { command: words(command), args: words(args), ..Default::default() };
-            assert_eq!(workload(&container, &image).argv, words(argv));
+            assert_eq!(workload(0, &container, &image).argv, words(argv));
         }
     }
 }

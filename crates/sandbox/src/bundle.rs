@@ -13,6 +13,8 @@ use crate::{ContainerSpec, Spec, VolumeSource};
 
 pub const HOSTNAME: &str = "actor";
 pub const GUEST_DIR: &str = "/.hibernal";
+/// The name of the directory, under that and under the sandbox's own, that tells the workload who it is.
+pub(crate) const ACTOR_FILES: &str = "actor";
 /// What the guest needs to set a container up and to become its user.
 const GUEST_CAPABILITIES: [&str; 7] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID"];
@@ -64,6 +66,9 @@ pub(crate) fn config(dir: &Path, spec: &Spec, index: usize, cgroup: &Path) -> Va
 fn mounts(dir: &Path, spec: &Spec, container: &ContainerSpec) -> Vec<Value> {
     let bind = |source: &Path, destination: &str, access: &str| json!({"type": "bind", "source": source, "destination": destination, "options": ["bind", access]});
     let mut mounts = vec![bind(&spec.runtime.guest_dir, GUEST_DIR, "ro")];
+    if spec.runtime.takes_calls {
+        mounts.push(bind(&dir.join(ACTOR_FILES), &format!("{GUEST_DIR}/{ACTOR_FILES}"), "ro"));
+    }
     for mount in &container.mounts {
         if let Some(source) = spec.volumes.get(&mount.volume) {
             let access = if matches!(source, VolumeSource::Durable) { "rw" } else { "ro" };

@@ -159,6 +159,19 @@ impl Cgroup {
         }
     }
 
+    /// What it holds, and the cache of files beside that. gVisor keeps a workload's pages in shared memory.
+    pub(crate) fn memory_used(&self) -> (u64, u64) {
+        let text = fs::read_to_string(self.controller("memory").join("memory.stat")).unwrap_or_default();
+        let bytes = |label| {
+            text.lines().find_map(|line| line.strip_prefix(label)?.parse::<u64>().ok()).unwrap_or_default()
+        };
+        let [private, files] = match self.layout {
+            Layout::Unified => ["anon ", "file "].map(bytes),
+            Layout::Hybrid => ["rss ", "cache "].map(bytes),
+        };
+        (private + bytes("shmem "), files.saturating_sub(bytes("shmem ")))
+    }
+
     pub(crate) fn procs_file(&self) -> io::Result<File> {
         File::options().write(true).open(self.unified().join("cgroup.procs"))
     }

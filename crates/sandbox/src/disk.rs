@@ -70,6 +70,11 @@ impl Disk {
         }
     }
 
+    pub(crate) fn used_bytes(&self) -> io::Result<u64> {
+        let space = rustix::fs::fstatvfs(open_directory(self.mount.as_fd(), ".")?)?;
+        Ok((space.f_blocks - space.f_bfree) * space.f_frsize)
+    }
+
     pub(crate) fn sync(&self) -> io::Result<()> {
         Ok(rustix::fs::syncfs(open_directory(self.mount.as_fd(), ".")?)?)
     }

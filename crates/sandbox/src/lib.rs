@@ -20,12 +20,12 @@ mod spec;
 
 pub use cgroup::CpuTime;
 pub use disk::{Disk, Tree};
-pub use guest::OUTPUT_BUFFER;
-pub use hibernal_guest::Workload;
+pub use guest::{CallFailure, CallInput, OUTPUT_BUFFER, Replies};
+pub use hibernal_guest::{Incarnation, Kind as WorkloadKind, Workload};
 pub use host::Host;
 pub use network::Network;
 pub use runtime::{Runtime, RuntimeId, Runtimes};
-pub use sandbox::{End, Sandbox};
+pub use sandbox::{End, Greeted, Sandbox, Usage};
 pub use spec::{ContainerSpec, Limits, MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, Mount, Spec, VolumeSource};
 
 /// For directories that hold what workloads wrote, setuid programs among it.

@@ -10,7 +10,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-const GUEST: &[u8] = include_bytes!(env!("HIBERNAL_GUEST"));
+use crate::bundle::ACTOR_FILES;
+
+/// The guest and what it has Python and Node load, by their paths in its directory.
+static GUEST_FILES: [(&str, &[u8]); 4] = [
+    ("guest", include_bytes!(env!("HIBERNAL_GUEST"))),
+    ("preload/sitecustomize.py", include_bytes!("../../guest/preload/sitecustomize.py")),
+    ("preload/node.cjs", include_bytes!("../../guest/preload/node.cjs")),
+    ("preload/openssl.node", include_bytes!(concat!(env!("OUT_DIR"), "/openssl.node"))),
+];
 
 /// Newer gVisor releases keep helper programs in this folder beside `runsc`.
 const HELPERS: &str = "gvisor-bin";
@@ -25,8 +33,11 @@ pub struct RuntimeId {
 pub struct Runtime {
     pub id: RuntimeId,
     pub runsc: PathBuf,
-    /// A directory that holds only `guest`.
+    /// The directory of `guest` and its preloads.
     pub guest_dir: PathBuf,
+    /// The guests from before calls also have no place for the actor's files, which is how they are told.
+    #[serde(default)]
+    pub takes_calls: bool,
 }
 
 pub struct Runtimes {
@@ -41,10 +52,10 @@ impl Runtimes {
     pub fn install(dir: PathBuf, runsc: &Path) -> Result<Self> {
         let keep_both = || -> io::Result<Runtime> {
             let runsc = runsc.canonicalize()?;
-            let id = RuntimeId { runsc: digest(File::open(&runsc)?)?, guest: digest(GUEST)? };
-            let runtime = locate(&dir, id);
+            let id = RuntimeId { runsc: digest(File::open(&runsc)?)?, guest: guest_digest() };
+            let runtime = Runtime { takes_calls: true, ..locate(&dir, id) };
             fs::create_dir_all(&dir)?;
-            keep(&runtime.guest_dir, |staged| write_program(GUEST, &staged.join("guest")))?;
+            keep(&runtime.guest_dir, write_guest)?;
             keep(&dir.join(&runtime.id.names()[0]), |staged| {
                 for helper in fs::read_dir(runsc.with_file_name(HELPERS)).into_iter().flatten() {
                     let helper = helper?;
@@ -131,11 +142,36 @@ impl RuntimeId {
 
 fn locate(dir: &Path, id: RuntimeId) -> Runtime {
     let [runsc, guest] = id.names();
-    Runtime { runsc: dir.join(runsc).join("runsc"), guest_dir: dir.join(guest), id }
+    let guest_dir = dir.join(guest);
+    Runtime {
+        runsc: dir.join(runsc).join("runsc"),
+        takes_calls: guest_dir.join(ACTOR_FILES).is_dir(),
+        guest_dir,
+        id,
+    }
 }
 
 fn digest(program: impl Read) -> io::Result<String> {
     Ok(blake3::Hasher::new().update_reader(program)?.finalize().to_string())
+}
+
+fn guest_digest() -> String {
+    let mut hasher = blake3::Hasher::new();
+    for (_, contents) in GUEST_FILES {
+        hasher.update(contents);
+    }
+    hasher.finalize().to_string()
+}
+
+fn write_guest(dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir.join(ACTOR_FILES))?;
+    let preloads = dir.join("preload");
+    fs::create_dir_all(&preloads)?;
+    fs::set_permissions(&preloads, Permissions::from_mode(0o755))?;
+    for (path, contents) in GUEST_FILES {
+        write_program(contents, &dir.join(path))?;
+    }
+    File::open(preloads)?.sync_all()
 }
 
 /// Makes `dir` appear whole or not at all.

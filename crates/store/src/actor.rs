@@ -38,6 +38,11 @@ pub struct ActorRecord {
     /// Its template's, which is what it takes of a quota while it runs.
     #[prost(int64, tag = "9")]
     pub memory_limit: i64,
+    /// The idempotency key that it was launched with, if any, and a hash of that request.
+    #[prost(string, tag = "10")]
+    pub launch_key: String,
+    #[prost(bytes, tag = "11")]
+    pub launch_hash: Vec<u8>,
 }
 
 impl ActorRecord {
@@ -51,6 +56,18 @@ impl ActorRecord {
 
     pub fn status_mut(&mut self) -> &mut ate::ActorStatus {
         self.actor.status.get_or_insert_default()
+    }
+
+    pub fn wake_generation(&self) -> i64 {
+        self.actor.status.as_ref().map_or(0, |status| status.wake_generation)
+    }
+
+    pub fn has_completed(&self) -> bool {
+        self.actor.status.as_ref().is_some_and(|status| status.completion.is_some())
+    }
+
+    pub fn next_alarm(&self) -> Option<&ate::Alarm> {
+        self.actor.alarms.iter().min_by_key(|alarm| alarm.due())
     }
 
     /// Oldest first.
@@ -107,7 +124,8 @@ impl ActorRecord {
 impl Record for ActorRecord {
     const TABLE: &'static str = "actors";
     const NOUN: &'static str = "actor";
-    const COLUMNS: &'static [&'static str] = &["state", "template_uid", "worker", "uploading", "due"];
+    const COLUMNS: &'static [&'static str] =
+        &["state", "template_uid", "worker", "uploading", "due", "launch_key"];
     metadata_at!(actor.metadata);
 
     fn columns(&self) -> Vec<Option<String>> {
@@ -116,7 +134,8 @@ impl Record for ActorRecord {
             Some(self.template_uid.clone()),
             self.worker().cloned(),
             self.snapshots().iter().any(|snapshot| !snapshot.is_durable()).then(String::new),
-            self.due().map(sortable),
+            self.due().into_iter().chain(self.next_alarm().and_then(ate::Alarm::due)).min().map(sortable),
+            Some(self.launch_key.clone()).filter(|key| !key.is_empty()),
         ]
     }
 

@@ -9,7 +9,8 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use crate::Error;
 
 /// Each brings the database to the format version that is its position, counted from 1.
-const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("schema-1.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
 const READERS: u32 = 4;
 
 #[derive(Clone)]
@@ -17,6 +18,7 @@ pub struct Store {
     /// One connection, so that writers queue here and never poll SQLite's lock.
     pub(crate) writer: SqlitePool,
     pub(crate) readers: SqlitePool,
+    pub(crate) written: tokio::sync::watch::Sender<()>,
 }
 
 impl Store {
@@ -35,7 +37,7 @@ impl Store {
         };
         let writer = pool(1).await?;
         migrate(&writer).await?;
-        Ok(Self { writer, readers: pool(READERS).await? })
+        Ok(Self { writer, readers: pool(READERS).await?, written: Default::default() })
     }
 
     pub async fn close(&self) {

@@ -6,6 +6,7 @@
 
 mod actor;
 mod database;
+mod journal;
 mod read;
 mod records;
 mod security;
@@ -16,6 +17,7 @@ mod write;
 
 pub use actor::ActorRecord;
 pub use database::Store;
+pub use journal::Changes;
 pub use read::{Page, Scope};
 pub use records::{Record, TemplateRecord, TemplateState};
 pub use security::{KeyPoolRecord, Sealed, Sealing, SecretRecord, TokenRecord};

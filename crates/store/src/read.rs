@@ -13,6 +13,14 @@ use crate::{ActorRecord, Error, Record, Sealing, Store, TemplateRecord, Template
 /// Keeps a page under the 4 MiB that gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 << 20;
 
+/// Of a template.
+macro_rules! unneeded {
+    () => {
+        "NOT EXISTS (SELECT 1 FROM actors WHERE template_uid = templates.uid) \
+         AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template_uid = templates.uid)"
+    };
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Scope<'a> {
     All,
@@ -37,6 +45,14 @@ impl Store {
     /// It finds a deleted template too.
     pub async fn template(&self, uid: &str) -> Result<Option<TemplateRecord>, Error> {
         Ok(self.select("uid = $1", &[uid]).await?.pop())
+    }
+
+    pub async fn actor(&self, uid: &str) -> Result<Option<ActorRecord>, Error> {
+        Ok(self.select("uid = $1", &[uid]).await?.pop())
+    }
+
+    pub async fn actor_launched_with(&self, atespace: &str, key: &str) -> Result<Option<ActorRecord>, Error> {
+        Ok(self.select("atespace = $1 AND launch_key = $2", &[atespace, key]).await?.pop())
     }
 
     /// In order of atespace and name, from just after `after`.
@@ -85,7 +101,7 @@ impl Store {
         self.select("uploading IS NOT NULL", &[]).await
     }
 
-    /// The first few that are not running and whose policy has something to do.
+    /// The first few whose alarm has come, or that are not running and whose policy has something to do.
     pub async fn actors_due(&self, now: SystemTime) -> Result<Vec<ActorRecord>, Error> {
         self.select("due <= $1 ORDER BY due LIMIT 256", &[&sortable(now)]).await
     }
@@ -124,10 +140,14 @@ impl Store {
 
     /// Deleted templates that no actor or snapshot needs any more.
     pub async fn unused_templates(&self) -> Result<Vec<TemplateRecord>, Error> {
-        let unused = "state = $1 \
-            AND NOT EXISTS (SELECT 1 FROM actors WHERE template_uid = templates.uid) \
-            AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template_uid = templates.uid)";
-        self.select(unused, &[TemplateState::Deleted.name()]).await
+        self.select(concat!("state = $1 AND ", unneeded!()), &[TemplateState::Deleted.name()]).await
+    }
+
+    /// Those that the server made for an image, and that no actor or snapshot needs.
+    pub async fn idle_image_templates(&self) -> Result<Vec<TemplateRecord>, Error> {
+        let found: Vec<TemplateRecord> =
+            self.select(concat!("name LIKE 'image-%' AND ", unneeded!()), &[]).await?;
+        Ok(found.into_iter().filter(|template| template.is_for_image).collect())
     }
 
     async fn select<R: Record>(&self, filter: &'static str, values: &[&str]) -> Result<Vec<R>, Error> {

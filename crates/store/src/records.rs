@@ -84,6 +84,9 @@ pub struct TemplateRecord {
     /// What a build has captured and is still verifying or uploading.
     #[prost(message, optional, tag = "3")]
     pub candidate: Option<ate::Snapshot>,
+    /// The server made it for actors that are launched from an image, and removes it.
+    #[prost(bool, tag = "4")]
+    pub is_for_image: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -136,12 +136,15 @@ async fn a_database_of_the_first_format_keeps_its_records_and_gains_the_rest() {
         sqlx::sqlite::SqliteConnectOptions::new().filename(dir.path().join("db")).create_if_missing(true);
     let pool = sqlx::SqlitePool::connect_with(options).await.unwrap();
     let format = "CREATE TABLE format (version BIGINT PRIMARY KEY); INSERT INTO format VALUES (1)";
-    for statements in [include_str!("schema-1.sql"), format] {
+    // Today's code writes the records, and needs its newest column for that.
+    for statements in [include_str!("schema-1.sql"), format, "ALTER TABLE actors ADD COLUMN launch_key TEXT"]
+    {
         sqlx::raw_sql(statements).execute(&pool).await.unwrap();
     }
-    let old = Store { writer: pool.clone(), readers: pool };
+    let old = Store { writer: pool.clone(), readers: pool, written: Default::default() };
     create(&old, named::<ate::Atespace>("", "demo")).await.unwrap();
     let (_, actor) = template_and_actor(&old).await;
+    sqlx::raw_sql("ALTER TABLE actors DROP COLUMN launch_key").execute(&old.writer).await.unwrap();
     old.close().await;
 
     let store = Store::open(&dir.path().join("db")).await.unwrap();
@@ -149,4 +152,26 @@ async fn a_database_of_the_first_format_keeps_its_records_and_gains_the_rest() {
     create(&store, named::<ate::EgressPolicy>("demo", "one")).await.unwrap();
     store.delete(&actor).await.unwrap();
     assert!(store.all::<ate::EgressPolicy>().await.unwrap().is_empty());
+    let changes = store.changes(1, "", "").await.unwrap().unwrap().changes;
+    assert_eq!(Vec::from_iter(changes.into_iter().map(|it| (it.kind, it.actor))), [(3, Some(actor.actor))]);
+}
+
+#[tokio::test]
+async fn changes_are_all_there_or_said_to_be_gone() {
+    let (_dir, store) = open().await;
+    let (_, mut actor) = template_and_actor(&store).await;
+    let mut revisions = Vec::new();
+    for _ in 0..20 {
+        revisions.push(store.revision().await.unwrap());
+        let grow = |it: &mut ActorRecord| it.launch_hash = vec![0; 4 << 20];
+        actor = store.update(&actor, None, grow).await.unwrap();
+    }
+    assert!(store.changes(revisions[4], "", "").await.unwrap().is_none());
+    assert!(store.changes(i64::MAX, "", "").await.unwrap().is_none());
+    let (mut after, mut seen) = (revisions[5], 0);
+    while after < store.revision().await.unwrap() {
+        let page = store.changes(after, "demo", "one").await.unwrap().unwrap();
+        (after, seen) = (page.revision, seen + page.changes.len());
+    }
+    assert_eq!(seen, 15);
 }

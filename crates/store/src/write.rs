@@ -29,7 +29,9 @@ impl Store {
         let mut transaction = self.writer.begin().await?;
         insert(&mut transaction, first).await?;
         insert(&mut transaction, second).await?;
-        Ok(transaction.commit().await?)
+        transaction.commit().await?;
+        self.written.send_replace(());
+        Ok(())
     }
 
     /// `added` is a snapshot that the changed record is the first to hold.
@@ -50,6 +52,7 @@ impl Store {
         let text =
             format!("UPDATE {} SET {} WHERE uid = $1 AND version = $2 - 1", R::TABLE, changes.join(", "));
         self.replace(with_columns(text, &new), old, added, held(&new)).await?;
+        self.written.send_replace(());
         Ok(new)
     }
 
@@ -57,7 +60,9 @@ impl Store {
         let text = format!("DELETE FROM {} WHERE uid = $1 AND version = $2", R::TABLE);
         let statement =
             sqlx::query(AssertSqlSafe(text)).bind(&old.metadata().uid).bind(old.metadata().version);
-        self.replace(statement, old, None, Vec::new()).await
+        self.replace(statement, old, None, Vec::new()).await?;
+        self.written.send_replace(());
+        Ok(())
     }
 
     async fn replace(

@@ -59,7 +59,7 @@ pub fn updated_metadata(resource: &Field, metadata: &Option<ResourceMetadata>, s
     at.child("version").ensure(metadata.version > 0, MISSING)
 }
 
-fn uid(at: &Field, text: &str) -> Checked {
+pub fn uid(at: &Field, text: &str) -> Checked {
     let is_uuid = text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
         && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit());
     at.ensure(is_uuid, "is not a UUID; copy it from the resource's metadata")

@@ -12,11 +12,19 @@ const RESERVED_TREES: [&str; 3] = ["/proc", "/sys", "/.hibernal"];
 pub fn validate(at: &Field, container: &Container, volumes: &[Volume]) -> Checked {
     common::label(&at.child("name"), &container.name)?;
     common::pinned_image(&at.child("image"), &container.image)?;
-    for (name, words) in [("command", &container.command), ("args", &container.args)] {
-        at.child(name).each(words, 0..=64, |at, word| c_string(at, word, 4096))?;
+    words(&at.child("command"), &container.command, 0)?;
+    words(&at.child("args"), &container.args, 0)?;
+    variables(&at.child("env"), &container.env)?;
+    let has_workload =
+        container.runs_to_completion || !(container.command.is_empty() && container.args.is_empty());
+    at.child("guest_only").ensure(
+        !(container.guest_only && has_workload),
+        "runs nothing; remove command, args and runs_to_completion",
+    )?;
+    if let Some(hook) = &container.wake_hook {
+        words(&at.child("wake_hook.command"), &hook.command, 1)?;
+        at.child("wake_hook.timeout_seconds").within(hook.timeout_seconds, 1..=3600)?;
     }
-    at.child("env").each(&container.env, 0..=32, variable)?;
-    at.child("env").distinct("name", container.env.iter().map(|variable| &variable.name))?;
 
     if let Some(probe) = &container.wakeup_probe {
         wakeup_probe(&at.child("wakeup_probe"), probe)?;
@@ -38,6 +46,15 @@ pub fn validate(at: &Field, container: &Container, volumes: &[Volume]) -> Checke
     let limits = container.resources.and_then(|resources| resources.limits).unwrap_or_default();
     at.child("resources.limits")
         .unsupported_if(limits != Resources::default(), "set limits on the template, for all its containers")
+}
+
+pub fn words(at: &Field, words: &[String], fewest: usize) -> Checked {
+    at.each(words, fewest..=64, |at, word| c_string(at, word, 4096))
+}
+
+pub fn variables(at: &Field, variables: &[EnvVar]) -> Checked {
+    at.each(variables, 0..=32, variable)?;
+    at.distinct("name", variables.iter().map(|variable| &variable.name))
 }
 
 fn c_string(at: &Field, text: &str, max: usize) -> Checked {

@@ -4,10 +4,12 @@
 //! in. Whatever needs the store (existence, immutability, page tokens) is left to it.
 
 mod access;
+mod actor;
 mod common;
 mod container;
 mod egress;
 mod gates;
+mod jobs;
 mod policy;
 mod pre_v1;
 mod requests;
@@ -15,7 +17,9 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod volume;
+mod workspace;
 
+pub use actor::check_own_data;
 pub use gates::{Gate, Gates, PREVIEW_HEADER, UnknownGate};
 pub use policy::check_policy;
 

@@ -1,10 +1,9 @@
 //! The rules for requests about actors and what they are made from.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use super::common::{self, Scope};
-use super::{policy, rules, template};
+use super::{actor, policy, rules, template};
 use crate::field::{Checked, Field};
 use crate::{ate, hibernal, pre_v1};
 
@@ -30,7 +29,15 @@ rules! {
     ate::ListAtespacesRequest, ate::ListWorkersRequest, hibernal::ListTokensRequest => |request, _| {
         common::list_options(&mut request.options)
     }
-    ate::ListActorTemplatesRequest, ate::ListActorsRequest, ate::ListTagsRequest, hibernal::ListSecretsRequest => |request, _| {
+    ate::ListActorsRequest => |request, _| {
+        common::optional_label(&Field::root("atespace"), &request.atespace)?;
+        actor::selector(&request.selector, 0)?;
+        if !request.uid.is_empty() {
+            common::uid(&Field::root("uid"), &request.uid)?;
+        }
+        common::list_options(&mut request.options)
+    }
+    ate::ListActorTemplatesRequest, ate::ListTagsRequest, hibernal::ListSecretsRequest => |request, _| {
         common::optional_label(&Field::root("atespace"), &request.atespace)?;
         common::list_options(&mut request.options)
     }
@@ -51,13 +58,13 @@ rules! {
         let at = Field::root("actor");
         let actor = at.required(request.actor.as_mut())?;
         common::new_metadata(&at, &mut actor.metadata, Scope::Atespace)?;
-        actor_body(&at, actor)
+        actor::body(&at, actor)
     }
     ate::UpdateActorRequest => |request, _| {
         let at = Field::root("actor");
         let actor = at.required(request.actor.as_mut())?;
         common::updated_metadata(&at, &actor.metadata, Scope::Atespace)?;
-        actor_body(&at, actor)
+        actor::body(&at, actor)
     }
     ate::GetActorRequest, ate::ResumeActorRequest, ate::RevertActorRequest, pre_v1::SuspendActorRequest, pre_v1::DeleteActorRequest => |request, _| {
         actor_reference(&request.actor)
@@ -75,6 +82,7 @@ rules! {
         let at = Field::root("tag");
         let tag = at.required(request.tag.as_mut())?;
         common::new_metadata(&at, &mut tag.metadata, Scope::Atespace)?;
+        Field::root("fidelity").ensure(request.live || request.fidelity == 0, "needs `live`")?;
         tag_body(&at, tag)
     }
     ate::UpdateTagRequest => |request, _| {
@@ -139,11 +147,19 @@ rules! {
     }
     hibernal::ForkActorRequest => |request, _| {
         actor_reference(&request.actor)?;
-        let mut seen = HashSet::new();
-        Field::root("names").each(&request.names, 1..=MAX_CLONES, |at, name| {
-            common::label(at, name)?;
-            at.ensure(seen.insert(name), "repeats an earlier entry; change or remove one")
-        })
+        let (names, clones) = (Field::root("names"), Field::root("clones"));
+        names.count(request.names.len() + request.clones.len(), 1..=MAX_CLONES)?;
+        names.each(&request.names, 0..=MAX_CLONES, |at, name| common::label(at, name))?;
+        names.distinct("", &request.names)?;
+        for (index, clone) in request.clones.iter_mut().enumerate() {
+            let at = clones.index(index);
+            common::label(&at.child("name"), &clone.name)?;
+            actor::own_data(&at, &clone.labels, &clone.parameters, &clone.annotations)?;
+            actor::alarms(&at, &mut clone.alarms)?;
+        }
+        // The handler sees only `clones`.
+        request.clones.extend(request.names.drain(..).map(|name| hibernal::Clone { name, ..Default::default() }));
+        clones.distinct("name", request.clones.iter().map(|clone| &clone.name))
     }
     hibernal::DemoteActorRequest => |request, _| {
         use ate::Tier::{Frozen, Local, Packed, Remote};
@@ -194,17 +210,6 @@ pub fn actor_reference(actor: &Option<ate::ObjectRef>) -> Checked {
 
 fn worker_reference(worker: &Option<ate::ObjectRef>) -> Checked {
     common::reference(&Field::root("worker"), worker, Scope::Global)
-}
-
-fn actor_body(at: &Field, actor: &mut ate::Actor) -> Checked {
-    actor.status = None;
-    common::reference(&at.child("actor_template"), &actor.actor_template, Scope::Atespace)?;
-    if actor.source_tag.is_some() {
-        common::reference(&at.child("source_tag"), &actor.source_tag, Scope::Atespace)?;
-    }
-    common::worker_selector(at, &actor.worker_selector)?;
-    common::ports(&at.child("public_ports"), &actor.public_ports, 0)?;
-    policy::validate(at, &actor.policy)
 }
 
 fn tag_body(at: &Field, tag: &mut ate::Tag) -> Checked {

@@ -6,7 +6,8 @@ use crate::ate::{ActorTemplate, GoldenSnapshotMode, PreV1, Resources, SnapshotCo
 use crate::field::{Checked, Field};
 use crate::location::Location;
 
-const DEFAULT_PROBE_TIMEOUT_SECONDS: i32 = 30;
+/// Of probes and hooks.
+const DEFAULT_TIMEOUT_SECONDS: i32 = 30;
 
 pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> Checked {
     let config = template.snapshot_config.get_or_insert_default();
@@ -27,8 +28,19 @@ pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> 
     }
     template.status = None;
     common::new_metadata(at, &mut template.metadata, Scope::Atespace)?;
-    default_snapshot_config(config);
+    // With nothing to say when it is ready, a job would do its work in the golden build.
+    let has_eager_job =
+        template.containers.iter().any(|it| it.runs_to_completion && it.wakeup_probe.is_none());
+    default_snapshot_config(
+        config,
+        if has_eager_job { GoldenSnapshotMode::Disabled } else { GoldenSnapshotMode::Enabled },
+    );
     default_probes(template);
+    for hook in template.containers.iter_mut().filter_map(|container| container.wake_hook.as_mut()) {
+        if hook.timeout_seconds == 0 {
+            hook.timeout_seconds = DEFAULT_TIMEOUT_SECONDS;
+        }
+    }
     for (name, policy) in [
         ("golden_egress_policy", &mut template.golden_egress_policy),
         ("default_egress_policy", &mut template.default_egress_policy),
@@ -40,20 +52,20 @@ pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> 
     validate(at, template)
 }
 
-fn default_snapshot_config(config: &mut SnapshotConfig) {
+fn default_snapshot_config(config: &mut SnapshotConfig, mode: GoldenSnapshotMode) {
     if config.preferred_fidelity == SnapshotFidelity::Unspecified as i32 {
         config.set_preferred_fidelity(SnapshotFidelity::Memory);
     }
     let golden = config.golden_snapshot_config.get_or_insert_default();
     if golden.mode == GoldenSnapshotMode::Unspecified as i32 {
-        golden.set_mode(GoldenSnapshotMode::Enabled);
+        golden.set_mode(mode);
     }
 }
 
 fn default_probes(template: &mut ActorTemplate) {
     for probe in template.containers.iter_mut().filter_map(|container| container.wakeup_probe.as_mut()) {
         if probe.timeout_seconds == 0 {
-            probe.timeout_seconds = DEFAULT_PROBE_TIMEOUT_SECONDS;
+            probe.timeout_seconds = DEFAULT_TIMEOUT_SECONDS;
         }
         if let Some(http_get) = probe.http_get.as_mut().filter(|http_get| http_get.path.is_empty()) {
             http_get.path = "/".into();
@@ -73,6 +85,8 @@ fn validate(at: &Field, template: &ActorTemplate) -> Checked {
     let containers_at = at.child("containers");
     containers_at.each(containers, 1..=10, |at, each| container::validate(at, each, volumes))?;
     containers_at.distinct("name", containers.iter().map(|container| &container.name))?;
+    let jobs = containers.iter().filter(|container| container.runs_to_completion).count();
+    containers_at.ensure(jobs <= 1, "only one container can run to completion")?;
 
     for (index, volume) in volumes.iter().enumerate() {
         let mut mounts = containers.iter().flat_map(|container| &container.volume_mounts);
@@ -87,7 +101,7 @@ fn validate(at: &Field, template: &ActorTemplate) -> Checked {
     template.pre_v1.as_ref().map_or(Ok(()), |hints| pre_v1(&at.child("pre_v1"), hints))
 }
 
-fn limits(at: &Field, limits: Resources) -> Checked {
+pub fn limits(at: &Field, limits: Resources) -> Checked {
     let cpu = at.child("cpu_millicores");
     cpu.ensure(limits.cpu_millicores != 0, "is required; set it, for example to 1000 for one CPU")?;
     cpu.within(limits.cpu_millicores, 1..=999_999)?;

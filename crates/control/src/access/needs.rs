@@ -48,8 +48,10 @@ needs! {
     ListActorsRequest,
     ListActorTemplatesRequest,
     ListTagsRequest,
+    hibernal::WatchActorsRequest,
+    hibernal::ListUsageRequest,
     hibernal::ListSecretsRequest => |it| [Need::Role(Viewer, &it.atespace)];
-    GetActorRequest, GetActorEgressPolicyRequest, hibernal::StreamLogsRequest => |it| [over(Viewer, &it.actor)];
+    GetActorRequest, GetActorEgressPolicyRequest, hibernal::StreamLogsRequest, hibernal::StreamEventsRequest => |it| [over(Viewer, &it.actor)];
     GetActorTemplateRequest => |it| [over(Viewer, &it.actor_template)];
     GetTagRequest => |it| [over(Viewer, &it.tag)];
     hibernal::GetSecretRequest => |it| [over(Viewer, &it.secret)];
@@ -67,6 +69,23 @@ needs! {
     hibernal::DemoteActorRequest,
     hibernal::HoldActorRequest,
     hibernal::CreateActorLinkRequest,
+    hibernal::ExecRequest,
+    hibernal::AttachRequest,
+    hibernal::SendInputRequest,
+    hibernal::SignalRequest,
+    hibernal::ResizeRequest,
+    hibernal::ListProcessesRequest,
+    hibernal::ReadFileRequest,
+    hibernal::WriteFileRequest,
+    hibernal::StatFileRequest,
+    hibernal::ListFilesRequest,
+    hibernal::MakeDirectoryRequest,
+    hibernal::MoveFileRequest,
+    hibernal::RemoveFileRequest,
+    hibernal::WatchFilesRequest,
+    hibernal::ReadArchiveRequest,
+    hibernal::WriteArchiveRequest,
+    hibernal::ForwardPortRequest,
     pre_v1::SuspendActorRequest,
     pre_v1::DeleteActorRequest,
     pre_v1::CreateActorEgressPolicyRequest => |it| [over(Editor, &it.actor)];
@@ -75,6 +94,16 @@ needs! {
         Some(actor) => write_actor(&actor.metadata, &actor.actor_template, &actor.source_tag),
         None => vec![write(None)],
     };
+    hibernal::LaunchActorRequest => |it| match &it.actor {
+        Some(actor) => write_actor(&actor.metadata, &actor.actor_template, &actor.source_tag),
+        None => vec![write(None)],
+    };
+    hibernal::LaunchActorsRequest => |it| match &it.actors[..] {
+        [] => vec![write(None)],
+        actors => actors.iter().flat_map(Guarded::needs).collect(),
+    };
+    hibernal::DeleteActorsRequest => |it| [Need::Role(Editor, &it.atespace)];
+    hibernal::MoveActorsRequest => |it| [Need::Role(Editor, &it.atespace), over(Viewer, &it.actor_template)];
     UpdateActorRequest => |it| match &it.actor {
         Some(actor) => write_actor(&actor.metadata, &actor.actor_template, &None),
         None => vec![write(None)],

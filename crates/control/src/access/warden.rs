@@ -28,13 +28,13 @@ impl Warden for Api {
         let Some((actor, port)) = target else { return Err(refusal) };
         let (door, validity) = self.0.door(actor).await?;
         if door.as_ref().is_some_and(|door| door.public_ports.contains(&port.into())) {
-            return Ok(Admission { validity, link_expiry: None });
+            return Ok(Admission { validity, link_expiry: None, is_public: true });
         }
         let Proof::Link(link) = proof else { return Err(refusal) };
         let verified = self.0.verify_link(link, door.as_ref().map_or("", |door| &door.uid), port).await;
         let (maker, expiry) = verified.ok_or_else(|| unknown("is a link that is wrong or has expired"))?;
         self.0.require(&maker, Role::Editor, actor.atespace.as_str()).await?;
-        Ok(Admission { validity: validity.not_past(expiry), link_expiry: Some(expiry) })
+        Ok(Admission { validity: validity.not_past(expiry), link_expiry: Some(expiry), is_public: false })
     }
 }
 
@@ -45,7 +45,7 @@ impl Control {
         if let Some(actor) = actor.filter(|_| !is_listed) {
             self.require(caller.user(), Role::Editor, actor.atespace.as_str()).await?;
         }
-        Ok(Admission { validity, link_expiry: None })
+        Ok(Admission { validity, link_expiry: None, is_public: false })
     }
 
     async fn door(&self, actor: &ActorKey) -> Result<Valid<Option<Arc<Door>>>> {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use hibernal_api::access::{Certified, Proof};
 use hibernal_api::ate::control_server::ControlServer;
 use hibernal_api::hibernal::hibernal_server::HibernalServer;
+use hibernal_api::hibernal::workspace_server::WorkspaceServer;
 use hibernal_api::{DESCRIPTOR_SET, deferring_unknown_fields, pre_v1};
 use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
@@ -18,6 +19,8 @@ use super::Api;
 
 /// Above the largest template that validation allows.
 const MAX_REQUEST_BYTES: usize = 32 << 20;
+/// 4 MiB of data, and the message round it.
+const MAX_PIECE_BYTES: usize = 5 << 20;
 /// Anyone may send these.
 const MAX_HEALTH_BYTES: usize = 1 << 10;
 const HEALTH: &str = "/grpc.health.v1.Health/";
@@ -33,19 +36,22 @@ impl Endpoint {
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_serving::<ControlServer<Api>>().await;
         health.set_serving::<HibernalServer<Api>>().await;
+        health.set_serving::<WorkspaceServer<Api>>().await;
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(DESCRIPTOR_SET)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
                 .with_service_name(hibernal_api::ate::control_server::SERVICE_NAME)
                 .with_service_name(hibernal_api::hibernal::hibernal_server::SERVICE_NAME)
+                .with_service_name(hibernal_api::hibernal::workspace_server::SERVICE_NAME)
                 .with_service_name(pre_v1::control_server::SERVICE_NAME)
                 .with_service_name(HEALTH.trim_matches('/'))
         };
         const CHECKED: &str = "the build checked the descriptors";
         let routes = Routes::new(health_service.max_decoding_message_size(MAX_HEALTH_BYTES))
             .add_service(ControlServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
-            .add_service(HibernalServer::new(api.clone()))
+            .add_service(HibernalServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(WorkspaceServer::new(api.clone()).max_decoding_message_size(MAX_PIECE_BYTES))
             .add_service(pre_v1::control_server::ControlServer::new(api.clone()))
             .add_service(reflection().build_v1().expect(CHECKED))
             .add_service(reflection().build_v1alpha().expect(CHECKED));

@@ -3,7 +3,8 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use hibernal_api::ate::Actor;
 use hibernal_api::hibernal::*;
-use hibernal_store::{ActorRecord, SecretRecord};
+use hibernal_api::names::ActorKey;
+use hibernal_store::{ActorRecord, SecretRecord, TemplateRecord};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
@@ -11,6 +12,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::given;
 use crate::errors::{OnRecord, Result};
+use crate::launch::Batch;
 use crate::paging::within;
 use crate::{Control, lifecycle};
 
@@ -25,7 +27,7 @@ serve! {
         Ok(control.show_actor(control.roll_back(&given(request.actor), request.generation).await?))
     }
     fork_actor(ForkActorRequest) -> ForkActorResponse {
-        let clones = control.fork(&given(request.actor), request.names).await?;
+        let clones = control.fork(&given(request.actor), request.clones).await?;
         Ok(ForkActorResponse { actors: clones.into_iter().map(|clone| control.show_actor(clone)).collect() })
     }
     demote_actor(DemoteActorRequest) -> Actor {
@@ -39,6 +41,31 @@ serve! {
     preview_template_change(PreviewTemplateChangeRequest) -> PreviewTemplateChangeResponse {
         let kept = control.preview_template_change(&given(request.actor), &given(request.actor_template)).await?;
         Ok(PreviewTemplateChangeResponse { fidelity: kept.fidelity.into(), reason: kept.reason.into() })
+    }
+
+    launch_actor(LaunchActorRequest) -> Actor {
+        Ok(control.show_actor(control.launch(request, &Batch::default()).await?))
+    }
+    launch_actors(LaunchActorsRequest) -> BoxStream<ActorResult> {
+        Ok(control.launch_all(request.actors))
+    }
+    delete_actors(DeleteActorsRequest) -> BoxStream<ActorResult> {
+        Ok(control.delete_actors(request))
+    }
+    move_actors(MoveActorsRequest) -> BoxStream<ActorResult> {
+        control.referenced::<TemplateRecord>(&given(request.actor_template.clone())).await?;
+        Ok(control.move_actors(request))
+    }
+    watch_actors(WatchActorsRequest) -> BoxStream<ActorChange> {
+        control.watch_actors(request).await
+    }
+    stream_events(StreamEventsRequest) -> BoxStream<Event> {
+        control.stream_events(request).await
+    }
+    list_usage(ListUsageRequest) -> ListUsageResponse {
+        let fits = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
+        let wanted = |key: &ActorKey| fits(&request.atespace, key.atespace.as_str()) && fits(&request.name, key.name.as_str());
+        Ok(ListUsageResponse { actors: control.node.usage(&wanted).await })
     }
 
     rotate_snapshot_key(RotateSnapshotKeyRequest) -> RotateSnapshotKeyResponse {

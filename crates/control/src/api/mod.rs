@@ -23,6 +23,7 @@ mod endpoint;
 mod hibernal;
 mod pre_v1;
 mod substrate;
+mod workspace;
 
 use std::sync::Arc;
 

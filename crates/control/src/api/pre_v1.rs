@@ -30,7 +30,8 @@ serve! {
         Ok(ResumeActorResponse { actor: Some(record.actor.into()), resumed })
     }
     suspend_actor(SuspendActorRequest) -> SuspendActorResponse {
-        let record = control.suspend(&given(request.actor), Taker::Call, DurabilityMode::Synchronous).await?;
+        let options = ate::SuspendOptions { mode: DurabilityMode::Synchronous.into(), ..Default::default() };
+        let record = control.suspend(&given(request.actor), Taker::Call, options).await?;
         Ok(SuspendActorResponse { actor: Some(record.actor.into()) })
     }
     delete_actor(DeleteActorRequest) -> Actor {

@@ -50,9 +50,7 @@ serve! {
         Ok(control.show_actor(control.addressed(&given(request.actor)).await?))
     }
     list_actors(ListActorsRequest) -> ListActorsResponse {
-        let (records, next_page_token) = control.page(within(&request.atespace), request.options).await?;
-        let actors = records.into_iter().map(|record| control.show_actor(record)).collect();
-        Ok(ListActorsResponse { actors, next_page_token })
+        control.list_actors(request).await
     }
     update_actor(UpdateActorRequest) -> Actor {
         Ok(control.show_actor(control.update_actor(given(request.actor)).await?))
@@ -66,7 +64,7 @@ serve! {
         Ok(ResumeActorResponse { actor: Some(control.show_actor(record)), resumed })
     }
     suspend_actor(SuspendActorRequest) -> SuspendActorResponse {
-        let record = control.suspend(&given(request.actor), Taker::Call, given(request.options).mode()).await?;
+        let record = control.suspend(&given(request.actor), Taker::Call, given(request.options)).await?;
         Ok(SuspendActorResponse { actor: Some(control.show_actor(record)) })
     }
     revert_actor(RevertActorRequest) -> RevertActorResponse {
@@ -117,7 +115,8 @@ serve! {
     }
 
     create_tag(CreateTagRequest) -> Tag {
-        control.create_tag(given(request.tag)).await
+        let live = request.live.then(|| request.fidelity());
+        control.create_tag(given(request.tag), live).await
     }
     get_tag(GetTagRequest) -> Tag {
         control.addressed(&given(request.tag)).await

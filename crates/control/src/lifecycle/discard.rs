@@ -48,6 +48,7 @@ impl Control {
             (self.template(&actor.template_uid).await?, self.template(&chosen.actor_template_uid).await?);
         let reverting = self.revise(&actor, |actor| {
             actor.status_mut().set_state(ActorState::Reverting);
+            actor.status_mut().completion = None;
             actors::move_to(actor, &old, &new);
             history::add(actor, chosen.clone());
         });
@@ -59,6 +60,8 @@ impl Control {
         let reverted = self.revise(actor, |actor| {
             leave_worker(actor, ActorState::Suspended);
             actor.status_mut().crash = None;
+            // The gap tells the guest that its memory has run before.
+            actor.status_mut().wake_generation += 1;
         });
         reverted.await
     }
@@ -86,6 +89,8 @@ impl Control {
         self.node.stop(&id(&actor)?, Stop::Delete).await;
         self.delete(&actor).await?;
         self.access.actors_epoch.end();
+        self.audiences.tell(&actor.metadata().uid);
+        self.launches.vacancy.notify_waiters();
         Ok(actor)
     }
 }

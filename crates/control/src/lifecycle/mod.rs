@@ -10,7 +10,7 @@ mod tiers;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef, Snapshot};
+use hibernal_api::ate::{ActorCrash, ActorState, Completion, ObjectRef, Snapshot};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{ActorId, Stop};
 use hibernal_store::{ActorRecord, Record};
@@ -55,6 +55,9 @@ impl Control {
 
     fn after_write(&self, old: &ActorRecord, new: &ActorRecord) {
         self.policies.track(new);
+        if old.resources.is_some() && new.resources.is_none() {
+            self.launches.vacancy.notify_waiters();
+        }
         let is_dropped = |it: &Snapshot| new.snapshots().iter().all(|kept| kept.uuid != it.uuid);
         if old.template_uid != new.template_uid || old.snapshots().iter().any(is_dropped) {
             self.collector.hurry();
@@ -81,6 +84,15 @@ pub fn key(name: &ObjectRef) -> Result<ActorKey> {
 
 pub fn id(actor: &ActorRecord) -> Result<ActorId> {
     Ok(ActorId { key: key(&actor.reference())?, uid: actor.metadata().uid.clone() })
+}
+
+fn note_completion(actor: &mut ActorRecord, exit_code: Option<i32>) {
+    if let Some(exit_code) = exit_code {
+        actor
+            .status_mut()
+            .completion
+            .get_or_insert(Completion { exit_code, time: Some(SystemTime::now().into()) });
+    }
 }
 
 fn leave_worker(actor: &mut ActorRecord, state: ActorState) {

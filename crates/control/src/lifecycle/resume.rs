@@ -8,7 +8,7 @@ use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::{id, leave_worker};
+use super::{id, leave_worker, note_completion};
 use crate::errors::{self, Result, wrong_state};
 use crate::locks::{Lock, Taker};
 use crate::quotas::Demand;
@@ -66,7 +66,9 @@ impl Control {
         let actor = resuming.await?;
         drop(room);
         let why_cold = (origin == Origin::Template).then(|| why_no_golden(template)).flatten();
-        let request = WakeRequest { actor: id(&actor)?, template: for_node, origin, cancel };
+        let introduction =
+            actors::introduction(&actor, if actor.is_golden { 0 } else { actor.wake_generation() + 1 });
+        let request = WakeRequest { actor: id(&actor)?, introduction, template: for_node, origin, cancel };
         match self.node.wake(request).await {
             Ok(mut instance) => {
                 instance.wake.reason = why_cold.unwrap_or(instance.wake.reason);
@@ -92,8 +94,12 @@ impl Control {
     ) -> Result<ActorRecord> {
         let running = self.revise(actor, |actor| {
             actor.resources = Some(instance.resources);
+            // Without its memory, a job starts anew.
+            actor.status_mut().completion.take_if(|_| !instance.had_completed);
+            note_completion(actor, instance.exit_code.filter(|_| instance.had_completed));
             let status = actor.status_mut();
             status.set_state(ActorState::Running);
+            status.wake_generation += 1;
             status.last_wake = Some(instance.wake);
             let assignment = status.worker_assignment.get_or_insert_default();
             assignment.worker_epoch = worker.status.as_ref().map_or(0, |status| status.registered_epoch);

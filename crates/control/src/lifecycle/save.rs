@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use hibernal_api::ate::{self, ActorState, DurabilityMode, ObjectRef, SnapshotOwner};
+use hibernal_api::ate::{self, ActorState, DurabilityMode, ObjectRef, SnapshotFidelity, SnapshotOwner};
 use hibernal_api::node::{CaptureRequest, Captured, Place, Secret, SnapshotRef};
 use hibernal_store::{ActorRecord, NewSnapshot, Record, TemplateRecord};
 
@@ -31,7 +31,7 @@ impl Control {
             return Err(wrong_state(&actor, "its newest snapshot already has all of it"));
         }
         self.reserve(&name.atespace, Demand::Storage).await?;
-        let actor = self.save(&actor, false, |_| ()).await?;
+        let actor = self.save(&actor, false, SnapshotFidelity::Unspecified, |_| ()).await?;
         if mode == DurabilityMode::Synchronous { self.upload_newest(actor).await } else { Ok(actor) }
     }
 
@@ -40,9 +40,10 @@ impl Control {
         self: &Arc<Self>,
         actor: &ActorRecord,
         is_last: bool,
+        most: SnapshotFidelity,
         change: impl FnOnce(&mut ActorRecord),
     ) -> Result<ActorRecord> {
-        let capture = self.capture(actor, &self.template(&actor.template_uid).await?, is_last).await?;
+        let capture = self.capture(actor, &self.template(&actor.template_uid).await?, is_last, most).await?;
         let saved = self.record_capture(actor, &capture, |actor| {
             let locality = actor.status_mut().assigned_node.clone();
             history::add(actor, ate::Snapshot { locality, ..capture.snapshot.clone() });
@@ -60,6 +61,7 @@ impl Control {
         actor: &ActorRecord,
         template: &TemplateRecord,
         is_last: bool,
+        most: SnapshotFidelity,
     ) -> Result<Capture> {
         let (id, uuid) = (id(actor)?, uuid::Uuid::new_v4().to_string());
         let (owner, folder) = match actor.is_golden {
@@ -67,8 +69,8 @@ impl Control {
             false => (SnapshotOwner::Actor, format!("actors/{}/snapshots", id.uid)),
         };
         let uri = format!("{}/atespaces/{}/{folder}/{uuid}", self.location(template), id.key.atespace);
-        let (reference, fidelity) =
-            (SnapshotRef { uri: uri.clone(), key: Secret::random() }, templates::fidelity(template));
+        let reference = SnapshotRef { uri: uri.clone(), key: Secret::random() };
+        let fidelity = capped(templates::fidelity(template), most);
         let hash_key = self.keys.ring.read().await.hash_key();
         let request = CaptureRequest {
             actor: id,
@@ -123,4 +125,9 @@ impl Control {
         }
         recorded.on::<R>(&holder.reference())
     }
+}
+
+/// An unspecified `most` is no bound.
+pub fn capped(fidelity: SnapshotFidelity, most: SnapshotFidelity) -> SnapshotFidelity {
+    if most == SnapshotFidelity::Unspecified { fidelity } else { fidelity.min(most) }
 }

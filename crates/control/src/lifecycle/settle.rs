@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hibernal_api::ate::ActorState::{Crashed, Deleting, Resuming, Reverting, Running, Suspended, Suspending};
-use hibernal_api::ate::{ActorCrash, ActorState, CrashReason, DurabilityMode};
+use hibernal_api::ate::{ActorCrash, ActorState, CrashReason, SuspendOptions};
 use hibernal_api::node::{Instance, Stop};
 use hibernal_store::ActorRecord;
 
@@ -36,7 +36,7 @@ impl Control {
                 self.policies.track(&actor);
                 self.node.carry_on(&id).await.map(|()| actor)
             }
-            (Suspending, Some(_)) => self.save_and_stop(&actor, DurabilityMode::Asynchronous).await,
+            (Suspending, Some(_)) => self.save_and_stop(&actor, SuspendOptions::default()).await,
         }
     }
 }

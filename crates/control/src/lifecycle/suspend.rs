@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use hibernal_api::ate::{ActorState, DurabilityMode, ObjectRef};
+use hibernal_api::ate::{ActorState, DurabilityMode, ObjectRef, SuspendOptions};
 use hibernal_api::node::Stop;
 use hibernal_store::{ActorRecord, Record};
 use tonic::{Code, Status};
 
-use super::{id, leave_worker};
+use super::save::capped;
+use super::{id, leave_worker, note_completion};
 use crate::errors::{Result, wrong_state};
 use crate::locks::Taker;
 use crate::{Control, saves_at_once};
@@ -18,12 +19,21 @@ impl Control {
         self: &Arc<Self>,
         name: &ObjectRef,
         taker: Taker,
-        mode: DurabilityMode,
+        options: SuspendOptions,
     ) -> Result<ActorRecord> {
-        let (_lock, actor) = self.lock_settled(name, taker).await?;
+        let (lock, actor) = self.lock_settled(name, taker).await?;
+        let keeps_too_much =
+            actor.snapshot().is_some_and(|it| capped(it.fidelity(), options.fidelity()) != it.fidelity());
         match actor.state() {
-            ActorState::Running => self.save_and_stop(&actor, mode).await,
-            ActorState::Suspended if mode == DurabilityMode::Synchronous => self.upload_newest(actor).await,
+            ActorState::Running => self.save_and_stop(&actor, options).await,
+            ActorState::Suspended if keeps_too_much => {
+                drop(lock);
+                let (_lock, actor, _) = self.lock_awake(name, taker).await?;
+                self.save_and_stop(&actor, options).await
+            }
+            ActorState::Suspended if options.mode() == DurabilityMode::Synchronous => {
+                self.upload_newest(actor).await
+            }
             ActorState::Suspended => Ok(actor),
             _ => Err(wrong_state(&actor, "try again")),
         }
@@ -34,7 +44,7 @@ impl Control {
             stream::iter(self.node.instances()).for_each_concurrent(saves_at_once(), async |instance| {
                 let key = instance.actor.key;
                 if let Err(error) =
-                    self.suspend(&key.to_ref(), Taker::Waiter, DurabilityMode::Asynchronous).await
+                    self.suspend(&key.to_ref(), Taker::Waiter, SuspendOptions::default()).await
                 {
                     tracing::warn!("cannot suspend actor {key}: {}", error.message());
                 }
@@ -42,20 +52,37 @@ impl Control {
         suspends.await;
     }
 
+    /// Suspends an actor whose job has just completed, so that its results are kept.
+    pub(crate) async fn complete(self: &Arc<Self>, name: &ObjectRef) -> Result<()> {
+        let (_lock, actor) = self.lock_settled(name, Taker::Housekeeping).await?;
+        let exit_code = self.node.instance(&id(&actor)?).and_then(|instance| instance.exit_code);
+        if exit_code.is_some()
+            && !actor.has_completed()
+            && self.save_and_stop(&actor, SuspendOptions::default()).await.is_err()
+        {
+            self.revise(&self.addressed(name).await?, |actor| note_completion(actor, exit_code)).await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn save_and_stop(
         self: &Arc<Self>,
         actor: &ActorRecord,
-        mode: DurabilityMode,
+        options: SuspendOptions,
     ) -> Result<ActorRecord> {
         let (id, name) = (id(actor)?, actor.reference());
         let actor = self.revise(actor, |actor| actor.status_mut().set_state(ActorState::Suspending)).await?;
-        let leave = |actor: &mut ActorRecord| leave_worker(actor, ActorState::Suspended);
+        let leave = |actor: &mut ActorRecord| {
+            leave_worker(actor, ActorState::Suspended);
+            note_completion(actor, self.node.instance(&id).and_then(|instance| instance.exit_code));
+        };
         let save = async {
-            if mode != DurabilityMode::Synchronous {
-                return self.save(&actor, true, leave).await;
+            if options.mode() != DurabilityMode::Synchronous {
+                return self.save(&actor, true, options.fidelity(), leave).await;
             }
             // If the upload fails, the snapshot stays as a checkpoint of an actor that goes on.
-            let uploaded = self.upload_newest(self.save(&actor, true, |_| ()).await?).await?;
+            let uploaded =
+                self.upload_newest(self.save(&actor, true, options.fidelity(), |_| ()).await?).await?;
             self.revise(&uploaded, leave).await
         };
         let failure = match save.await {

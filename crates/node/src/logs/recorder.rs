@@ -42,6 +42,13 @@ impl Recorder {
         self.lifecycle.append("", format!("{event}\n").as_bytes());
     }
 
+    /// For what did not come by the container's own stream.
+    pub async fn print(&self, container: &str, text: &[u8]) {
+        for chunk in text.chunks(CHUNK_BYTES) {
+            pace(self.containers.append(container, chunk)).await;
+        }
+    }
+
     /// Logs what the sandbox has written so far, and no more.
     pub async fn finish(&self) {
         self.finishing.token().cancel();
@@ -63,6 +70,10 @@ impl Recorder {
     }
 }
 
+async fn pace(written: usize) {
+    tokio::time::sleep(Duration::from_secs_f64(written as f64 / BYTES_PER_SECOND)).await;
+}
+
 async fn pump(output: pipe::Receiver, container: String, log: Arc<Log>, finishing: CancellationToken) {
     // The buffer lives for one read, so that an idle actor holds none.
     let copy = |read: &dyn Fn(&mut [u8]) -> io::Result<usize>| {
@@ -72,7 +83,7 @@ async fn pump(output: pipe::Receiver, container: String, log: Arc<Log>, finishin
     let flow = async {
         while output.readable().await.is_ok() {
             let written = copy(&|chunk| output.try_read(chunk)).unwrap_or_default();
-            tokio::time::sleep(Duration::from_secs_f64(written as f64 / BYTES_PER_SECOND)).await;
+            pace(written).await;
         }
     };
     finishing.run_until_cancelled(flow).await;

@@ -13,9 +13,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::plan::{Wish, share};
 use super::{Label, Pool, Stock, destroy};
+use crate::identity::{self, Identity};
 use crate::launch::Launch;
 use crate::trust;
-use crate::workload::Identity;
 
 /// Lets the request that caused a take be answered first.
 const COURTESY: Duration = Duration::from_millis(100);
@@ -117,6 +117,7 @@ impl Pool {
         let (sandbox, stamps) = launch.prepare(&files, &self.machine, background).await?;
         let restore = async {
             Identity::golden(&launch.template).publish(&launch.template.definition, &sandbox)?;
+            identity::introduce(&Default::default(), &sandbox)?;
             self.machine.trust.publish(&trust::bundle_files(&launch.template.definition), &sandbox)?;
             // All of memory now, or it would load after the thaw, while a request waits.
             launch.start(&sandbox, memory, false).await.map_err(|crash| anyhow!(crash.message))?;

@@ -1,20 +1,21 @@
 //! The life of one sandbox.
 
+mod guests;
 mod pause;
 mod start;
 
 use std::fs::{self, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::FutureExt;
 use futures::future::select_all;
-use hibernal_guest::{Request, Status};
+use hibernal_guest::Status;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
-use crate::bundle::{self, container_id};
+pub use self::guests::Greeted;
+use crate::bundle::{self, ACTOR_FILES, container_id};
 use crate::cgroup::Cgroup;
 use crate::cgroup::CpuTime;
 use crate::guest::Guest;
@@ -37,10 +39,25 @@ const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
 /// Why a sandbox is of no more use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum End {
-    Exited { container: String, code: i32 },
-    NotStarted { container: String, why: String },
+    Exited {
+        container: String,
+        code: i32,
+    },
+    NotStarted {
+        container: String,
+        why: String,
+    },
+    /// A job has completed with no actor to complete.
+    CompletedEarly,
     OutOfMemory,
     Lost,
+}
+
+pub struct Usage {
+    pub cpu: Duration,
+    pub memory_bytes: u64,
+    pub cache_bytes: u64,
+    pub disk_bytes: u64,
 }
 
 /// What adoption needs.
@@ -70,13 +87,14 @@ impl Sandbox {
     pub(crate) async fn prepare(place: Place, spec: Spec, disk: Arc<Disk>, background: bool) -> Result<Self> {
         let (place, spec, guests, (mounts, inner, outer)) = blocking(move || -> Result<_> {
             fs::create_dir(&place.dir)?;
+            fs::create_dir(place.dir.join(ACTOR_FILES))?;
             create_cgroup(&place.cgroup, &spec, background)?;
             let mut guests = Vec::new();
             for index in 0..spec.containers.len() {
                 let config = bundle::config(&place.dir, &spec, index, &place.cgroup.oci_path());
                 fs::create_dir(place.bundle(index))?;
                 fs::write(place.bundle(index).join("config.json"), config.to_string())?;
-                guests.push(Guest::create(&place.bundle(index))?);
+                guests.push(Guest::create(&place.bundle(index), spec.runtime.takes_calls)?);
             }
             let mounts = Mounts::create(&place.dir, &spec, disk)?;
             Ok((place, spec, guests, mounts))
@@ -112,7 +130,9 @@ impl Sandbox {
         let Ok(note) = fs::read(place.dir.join(NOTE)) else { return Ok(None) };
         let record: Record = serde_json::from_slice(&fs::read(place.dir.join(RECORD))?)?;
         let (mounts, network) = Mounts::reopen(&place.dir, record.device.clone())?;
-        let guests = (0..record.spec.containers.len()).map(|index| Guest::open(&place.bundle(index)));
+        let takes_calls = record.spec.runtime.takes_calls;
+        let guests =
+            (0..record.spec.containers.len()).map(|index| Guest::adopt(&place.bundle(index), takes_calls));
         let guests = guests.collect::<io::Result<_>>()?;
         Ok(Some((Self::assemble(place, record, mounts, network, guests)?, note)))
     }
@@ -163,14 +183,28 @@ impl Sandbox {
     /// Replaces a file in a [`VolumeSource::Published`] volume at a stroke. `path` must be a plain relative one.
     pub fn publish(&self, volume: &str, path: &str, contents: &str) -> io::Result<()> {
         let volume = mounts::volume_path(&self.place.dir, volume, &VolumeSource::Published);
-        let (file, staged) = (volume.join(path), self.place.dir.join("staged"));
+        let file = volume.join(path);
         for parent in file.ancestors().skip(1).take_while(|parent| *parent != volume) {
             fs::create_dir_all(parent)?;
             fs::set_permissions(parent, Permissions::from_mode(0o755))?;
         }
-        fs::write(&staged, contents)?;
-        fs::set_permissions(&staged, Permissions::from_mode(0o444))?;
-        fs::rename(staged, file)
+        self.replace(&file, contents)
+    }
+
+    /// The same for a file that every container has, in `/.hibernal/actor`.
+    pub fn publish_to_all(&self, name: &str, contents: &str) -> io::Result<()> {
+        match self.spec.runtime.takes_calls {
+            true => self.replace(&self.place.dir.join(ACTOR_FILES).join(name), contents),
+            false => Ok(()),
+        }
+    }
+
+    fn replace(&self, file: &Path, contents: &str) -> io::Result<()> {
+        let mut staged = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o444))
+            .tempfile_in(&self.place.dir)?;
+        staged.write_all(contents.as_bytes())?;
+        Ok(staged.persist(file).map(drop)?)
     }
 
     /// Marks the sandbox as worth adopting, with whatever its next owner must know.
@@ -198,14 +232,6 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Has the guests tell their status again, for an owner that may have missed it.
-    pub async fn ask_guests(&self) -> Result<()> {
-        for guest in &self.guests {
-            tokio::time::timeout(GUEST_TIMEOUT, guest.send(&Request::Report)).await??;
-        }
-        Ok(())
-    }
-
     /// Gives a background sandbox its fair share of the CPU, and thaws it.
     pub fn claim(&self) -> Result<()> {
         self.place.cgroup.set_background(false)?;
@@ -220,6 +246,17 @@ impl Sandbox {
 
     pub fn cpu_time(&self) -> CpuTime {
         self.place.cgroup.cpu_time()
+    }
+
+    /// Blocks.
+    pub fn usage(&self) -> Result<Usage> {
+        let (memory_bytes, cache_bytes) = self.place.cgroup.memory_used();
+        Ok(Usage {
+            cpu: self.cpu_time().used,
+            memory_bytes,
+            cache_bytes,
+            disk_bytes: self.disk()?.used_bytes()?,
+        })
     }
 
     /// Until this, a sandbox may use two cores, so that a small limit does not slow gVisor's own start.
@@ -241,12 +278,14 @@ impl Sandbox {
     /// Waits until a workload or the sandbox itself ends.
     pub async fn ended(&self) -> End {
         let workloads = self.guests.iter().zip(&self.spec.containers).map(|(guest, container)| {
-            Box::pin(guest.until(Status::is_over).map(|status| match status {
-                Some(Status::Exited { code }) => End::Exited { container: container.name.clone(), code },
-                Some(Status::NotStarted { why }) => {
-                    End::NotStarted { container: container.name.clone(), why }
+            Box::pin(guest.until(|report| report.status.is_over()).map(|report| {
+                match report.map(|it| it.status) {
+                    Some(Status::Exited { code }) => End::Exited { container: container.name.clone(), code },
+                    Some(Status::NotStarted { why }) => {
+                        End::NotStarted { container: container.name.clone(), why }
+                    }
+                    _ => End::Lost,
                 }
-                _ => End::Lost,
             }))
         });
         let end = tokio::select! {
@@ -258,7 +297,8 @@ impl Sandbox {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.guests.iter().any(Guest::has_ended) || self.kernel_died().now_or_never().is_some()
+        self.guests.iter().any(|guest| guest.read(|report| report.status.is_over()))
+            || self.kernel_died().now_or_never().is_some()
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
@@ -267,6 +307,7 @@ impl Sandbox {
 
     /// Returns once every process is gone. It never fails, and may be repeated.
     pub async fn destroy(&self) {
+        self.hang_up();
         if let Some(restoring) = self.restoring.lock().take() {
             restoring.abort();
         }
@@ -298,7 +339,7 @@ impl Sandbox {
         }
     }
 
-    async fn while_alive(&self, talk: impl Future<Output = Result<()>>, patience: Duration) -> Result<()> {
+    async fn while_alive<T>(&self, talk: impl Future<Output = Result<T>>, patience: Duration) -> Result<T> {
         tokio::select! {
             talked = tokio::time::timeout(patience, talk) => talked.map_err(|_| anyhow!("the guest did not answer"))?,
             () = self.kernel_died() => bail!("the sandbox died"),

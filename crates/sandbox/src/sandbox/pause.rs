@@ -16,10 +16,15 @@ use crate::{blocking, runsc};
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl Sandbox {
-    /// Memory in which a guest has been killed or stopped would restore to nothing of use.
-    pub async fn check_guests(&self) -> Result<()> {
-        let answered = try_join_all(self.guests.iter().map(Guest::ping)).map(|answers| answers.map(drop));
+    /// Holds up calls until [`Sandbox::unhush`], so that no frame is cut by a pause. It fails if a guest
+    /// has been killed or stopped, since such memory would restore to nothing of use.
+    pub async fn hush(&self) -> Result<()> {
+        let answered = try_join_all(self.guests.iter().map(Guest::hush)).map(|answers| answers.map(drop));
         self.while_alive(answered, PING_TIMEOUT).await.context("its PID 1 may have been killed or stopped")
+    }
+
+    pub fn unhush(&self) {
+        self.guests.iter().for_each(Guest::unhush);
     }
 
     /// Fails, from then on, once a write has not reached the host's disk, as when that filled up.

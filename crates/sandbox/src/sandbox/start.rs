@@ -19,8 +19,8 @@ impl Sandbox {
         }
         let started = async {
             for (guest, workload) in self.guests.iter().zip(workloads) {
-                guest.send(&Request::Start(workload)).await?;
-                guest.until(|status| *status != Status::Idle).await;
+                guest.send(&Request::Start(workload));
+                guest.until(|report| report.status != Status::Idle).await;
             }
             anyhow::Ok(())
         };
@@ -30,7 +30,7 @@ impl Sandbox {
     /// Returns as soon as the workload goes on, which if `lazily` is while its pages still load.
     pub async fn restore(&self, image: &Path, lazily: bool) -> Result<()> {
         // A guest can only answer once it has been restored, which is before `runsc` exits.
-        self.ask_guests().await?;
+        self.guests.iter().for_each(|guest| guest.send(&Request::Report));
         let background = format!("--background={lazily}");
         let arguments =
             ["--detach".as_ref(), background.as_ref(), "--image-path".as_ref(), image.as_os_str()];

@@ -1,0 +1,163 @@
+//! Making files and directories for a user, in such a way that a failure loses nothing.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+
+use super::open_regular;
+use crate::failure::{About, Result};
+use crate::user::User;
+
+const DEFAULT_MODE: u32 = 0o644;
+/// gVisor's for a first process. Only a mode with any of these bits needs setting apart.
+const UMASK: u32 = 0o022;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Owner {
+    const GUEST: Self = Self { uid: 0, gid: 0 };
+
+    pub fn of(user: &User) -> Self {
+        Self { uid: user.uid, gid: user.gid }
+    }
+
+    /// For what the guest has just made.
+    pub fn claim(self, path: &Path) -> io::Result<()> {
+        if self == Self::GUEST { Ok(()) } else { lchown(path, Some(self.uid), Some(self.gid)) }
+    }
+}
+
+pub fn make_directory(path: &Path, owner: Owner) -> io::Result<()> {
+    fs::create_dir(path).and_then(|()| owner.claim(path))
+}
+
+pub fn make_directories(path: &Path, owner: Owner) -> Result {
+    let missing: Vec<_> = path.ancestors().take_while(|it| !it.is_dir()).collect();
+    missing.into_iter().rev().try_for_each(|path| match make_directory(path, owner) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            path.is_dir().then_some(()).ok_or(io::ErrorKind::NotADirectory).about(path)
+        }
+        made => made.about(path),
+    })
+}
+
+pub fn make_parents(path: &Path, owner: Owner) -> Result {
+    path.parent().map_or(Ok(()), |parent| make_directories(parent, owner))
+}
+
+/// An unused name in the same directory.
+pub fn beside(path: &Path) -> PathBuf {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    let time = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    path.with_file_name(format!(".hibernal-{time:x}-{:x}", COUNT.fetch_add(1, Ordering::Relaxed)))
+}
+
+/// A file that is being written. Unless it is committed, what was at its path stays.
+pub struct Replacement {
+    file: File,
+    way: Way,
+}
+
+enum Way {
+    New(PathBuf),
+    Staged { staged: PathBuf, path: PathBuf },
+    InPlace(Option<u32>),
+    Committed,
+}
+
+impl Replacement {
+    /// Whatever is at the path is replaced, a link too.
+    pub fn of_entry(path: &Path, owner: Owner, mode: u32) -> io::Result<Self> {
+        match Self::create(path, owner, mode, Way::New(path.into())) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Self::staged(path, owner, mode),
+            created => created,
+        }
+    }
+
+    /// A link is followed, and an old file keeps its owner. `in_place` suits what comes in one write.
+    pub fn of_contents(path: &Path, owner: Owner, mode: Option<u32>, in_place: bool) -> io::Result<Self> {
+        let file = match open_regular(path, File::options().write(true)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let mode = mode.unwrap_or(DEFAULT_MODE);
+                return if in_place {
+                    Self::of_entry(path, owner, mode)
+                } else {
+                    Self::staged(path, owner, mode)
+                };
+            }
+            opened => opened?,
+        };
+        if in_place {
+            return Ok(Self { file, way: Way::InPlace(mode) });
+        }
+        let old = file.metadata()?;
+        Self::staged(
+            &path.canonicalize()?,
+            Owner { uid: old.uid(), gid: old.gid() },
+            mode.unwrap_or(old.mode()),
+        )
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn write_all(&mut self, data: &[u8]) -> io::Result<()> {
+        if let Way::InPlace(_) = self.way {
+            // A full disk must show before any of the old contents is gone.
+            if let Err(full @ Errno::NOSPC) =
+                fallocate(&self.file, FallocateFlags::empty(), 0, data.len() as u64)
+            {
+                return Err(full.into());
+            }
+        }
+        self.file.write_all(data)
+    }
+
+    pub fn commit(mut self) -> io::Result<()> {
+        match &self.way {
+            Way::Staged { staged, path } => fs::rename(staged, path)?,
+            Way::InPlace(mode) => {
+                self.file.set_len((&self.file).stream_position()?)?;
+                mode.map_or(Ok(()), |mode| self.file.set_permissions(Permissions::from_mode(mode)))?;
+            }
+            Way::New(_) | Way::Committed => {}
+        }
+        self.way = Way::Committed;
+        Ok(())
+    }
+
+    fn staged(path: &Path, owner: Owner, mode: u32) -> io::Result<Self> {
+        let staged = beside(path);
+        Self::create(&staged.clone(), owner, mode, Way::Staged { staged, path: path.into() })
+    }
+
+    fn create(path: &Path, owner: Owner, mode: u32, way: Way) -> io::Result<Self> {
+        let new =
+            Self { file: File::options().write(true).create_new(true).mode(mode & 0o777).open(path)?, way };
+        if owner != Owner::GUEST {
+            fchown(&new.file, Some(owner.uid), Some(owner.gid))?;
+        }
+        if mode & (UMASK | 0o7000) != 0 {
+            new.file.set_permissions(Permissions::from_mode(mode & 0o7777))?;
+        }
+        Ok(new)
+    }
+}
+
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        if let Way::New(unfinished) | Way::Staged { staged: unfinished, .. } = &self.way {
+            let _ = fs::remove_file(unfinished);
+        }
+    }
+}

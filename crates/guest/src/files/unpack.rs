@@ -1,0 +1,133 @@
+//! Unpacking a tar archive. The sandbox is what confines it: a link that is there already is followed.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use hibernal_guest::frame::LARGEST_DATA;
+use rustix::fs::{CWD, Mode, mkfifoat};
+use tar::{Archive, Entry, EntryType};
+
+use super::place::{Owner, Replacement, beside, make_directories, make_directory, make_parents};
+use crate::failure::{About, Code, Result};
+
+struct Unpacker<'a> {
+    root: &'a Path,
+    owner: Option<Owner>,
+    buffer: Vec<u8>,
+    /// Filling a directory changes its time, so that is set last.
+    times: Vec<(PathBuf, SystemTime)>,
+    /// Known to exist, which spares most entries a look.
+    last_parent: PathBuf,
+}
+
+/// With no `owner`, entries get the ones that the archive names.
+pub fn unpack(input: impl Read, root: &Path, owner: Option<Owner>) -> Result {
+    let malformed = |error: io::Error| match error.kind() {
+        io::ErrorKind::ConnectionAborted => error.into(),
+        _ => Code::InvalidArgument.because(format!("it is not a whole, uncompressed tar archive: {error}")),
+    };
+    let mut archive = Archive::new(input);
+    let mut unpacker =
+        Unpacker { root, owner, buffer: vec![0; LARGEST_DATA], times: Vec::new(), last_parent: root.into() };
+    for entry in archive.entries().map_err(malformed)? {
+        unpacker.add(entry.map_err(malformed)?)?;
+    }
+    for (path, time) in unpacker.times {
+        File::open(&path).and_then(|directory| directory.set_modified(time)).about(&path)?;
+    }
+    // The sender may still be writing the archive's padding.
+    Ok(io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)?)
+}
+
+impl Unpacker<'_> {
+    fn add(&mut self, mut entry: Entry<'_, impl Read>) -> Result {
+        let (path, header) = (self.under_root(&entry.path()?)?, entry.header());
+        if header.entry_type().is_pax_global_extensions() {
+            return Ok(());
+        }
+        let owner = match self.owner {
+            Some(owner) => owner,
+            None => Owner { uid: header.uid()? as u32, gid: header.gid()? as u32 },
+        };
+        let (kind, mode) = (header.entry_type(), header.mode()?);
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(header.mtime()?.min(u32::MAX.into()));
+        if path.parent() != Some(&self.last_parent) {
+            make_parents(&path, owner)?;
+            self.last_parent = path.parent().unwrap_or(self.root).into();
+        }
+        let target = entry.link_name()?.unwrap_or_default().into_owned();
+        match kind {
+            EntryType::Directory => match make_directory(&path, owner) {
+                // One that is there already, such as /tmp, is not the archive's to change.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => make_directories(&path, owner),
+                made => {
+                    made.and_then(|()| fs::set_permissions(&path, Permissions::from_mode(mode)))
+                        .about(&path)?;
+                    self.times.push((path, time));
+                    Ok(())
+                }
+            },
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                self.add_file(&mut entry, &path, owner, mode, time).about(&path)
+            }
+            EntryType::Symlink => replace(&path, |at| symlink(&target, at).and_then(|()| owner.claim(at))),
+            EntryType::Link => {
+                let first = self.under_root(&target)?;
+                replace(&path, |at| fs::hard_link(&first, at))
+            }
+            EntryType::Fifo => replace(&path, |at| {
+                mkfifoat(CWD, at, Mode::from_raw_mode(mode & 0o777))?;
+                owner.claim(at)
+            }),
+            _ => {
+                Err(Code::InvalidArgument.because(format!("{path:?}: an actor cannot have a {kind:?} file")))
+            }
+        }
+    }
+
+    fn add_file(
+        &mut self,
+        entry: &mut Entry<'_, impl Read>,
+        path: &Path,
+        owner: Owner,
+        mode: u32,
+        time: SystemTime,
+    ) -> io::Result<()> {
+        let (mut new, mut left) = (Replacement::of_entry(path, owner, mode)?, entry.size());
+        while left > 0 {
+            let piece = &mut self.buffer[..left.min(LARGEST_DATA as u64) as usize];
+            entry.read_exact(piece)?;
+            new.write_all(piece)?;
+            left -= piece.len() as u64;
+        }
+        new.file().set_modified(time)?;
+        new.commit()
+    }
+
+    fn under_root(&self, name: &Path) -> Result<PathBuf> {
+        if name.components().any(|part| part == Component::ParentDir) {
+            return Err(
+                Code::InvalidArgument.because(format!("the archive's entry {name:?} has `..` in its name"))
+            );
+        }
+        let parts = name.components().filter(|part| matches!(part, Component::Normal(_)));
+        Ok(self.root.components().chain(parts).collect())
+    }
+}
+
+fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> Result {
+    let made = match make(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            let staged = beside(path);
+            let renamed = make(&staged).and_then(|()| fs::rename(&staged, path));
+            // Renaming one name of a file onto another leaves both.
+            let _ = fs::remove_file(staged);
+            renamed
+        }
+        made => made,
+    };
+    made.about(path)
+}
