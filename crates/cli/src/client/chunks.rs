@@ -1,6 +1,6 @@
 //! From bytes to the messages of a request stream, with a bound on how many wait.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::mem;
 
 use anyhow::Result;
@@ -35,37 +35,30 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    /// Reads `source` to its end, straight into the messages, and returns its length.
-    pub fn append(&mut self, mut source: impl Read) -> io::Result<u64> {
-        let mut length = 0;
-        loop {
-            let room = self.room()?;
-            let read = source.by_ref().take(room as u64).read_to_end(&mut self.buffer)?;
-            length += read as u64;
-            if read < room {
-                return Ok(length);
-            }
-        }
+    /// For a source that makes messages of its own, and writes nothing.
+    pub fn send_whole(&self, chunk: Vec<u8>) -> io::Result<()> {
+        self.sender.blocking_send(chunk).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
-    fn room(&mut self) -> io::Result<usize> {
-        if self.buffer.len() == CHUNK_BYTES {
-            self.flush()?;
-        }
-        Ok(CHUNK_BYTES - self.buffer.len())
+    pub fn append(&mut self, mut source: impl io::Read) -> Result<()> {
+        io::copy(&mut source, self)?;
+        Ok(())
     }
 }
 
 impl Write for Chunks {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let taken = bytes.len().min(self.room()?);
+        if self.buffer.len() == CHUNK_BYTES {
+            self.flush()?;
+        }
+        let taken = bytes.len().min(CHUNK_BYTES - self.buffer.len());
         self.buffer.extend_from_slice(&bytes[..taken]);
         Ok(taken)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         let chunk = mem::replace(&mut self.buffer, Vec::with_capacity(CHUNK_BYTES));
-        self.sender.blocking_send(chunk).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        self.send_whole(chunk)
     }
 }
 

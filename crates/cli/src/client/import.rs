@@ -35,7 +35,7 @@ pub async fn import(api: &Connection, path: &Path, name: Option<&str>) -> Result
     let subject = path.display().to_string();
     let importing = async {
         if path == "-" {
-            send(api, &subject, name, 0, |chunks| copy(io::stdin(), chunks)).await
+            send(api, &subject, name, 0, |chunks| chunks.append(io::stdin())).await
         } else if path.is_dir() {
             ensure!(is_layout(path), "it is not an OCI layout; give the directory that holds index.json");
             let files = list_files(path, Path::new(""))?;
@@ -43,7 +43,7 @@ pub async fn import(api: &Connection, path: &Path, name: Option<&str>) -> Result
             send(api, &subject, name, total, move |chunks| write_tar(&root, files, chunks)).await
         } else {
             let file = File::open(path)?;
-            send(api, &subject, name, file.metadata()?.len(), |chunks| copy(file, chunks)).await
+            send(api, &subject, name, file.metadata()?.len(), |chunks| chunks.append(file)).await
         }
     };
     importing.await.with_context(|| format!("cannot import {subject}"))
@@ -86,11 +86,6 @@ pub async fn send(
         Err(error) = following => Err(error),
         reply = client.import_image(requests) => Ok(reply?.into_inner().images),
     }
-}
-
-pub fn copy(source: impl io::Read, chunks: &mut Chunks) -> Result<()> {
-    chunks.append(source)?;
-    Ok(())
 }
 
 /// The sizes and relative paths of a layout's files. Links are followed.

@@ -1,7 +1,6 @@
 //! `cp`: a file or tree goes either way as a tar archive, which is never held whole.
 
 mod download;
-mod pack;
 mod place;
 mod remote;
 mod unpack;

@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 use hibernal_api::hibernal::{FileKind, WriteArchiveRequest};
 use tokio_stream::StreamExt;
 
-use super::pack;
 use super::place::{Kind, Place, asks_for_directory};
 use super::remote::{Remote, bytes, kind};
-use crate::client::chunks::{self, Chunks};
+use crate::client::chunks::{self, CHUNK_BYTES, Chunks};
+use crate::client::output::note;
 
 impl Remote {
     pub async fn upload(
@@ -23,7 +23,8 @@ impl Remote {
         let followed = follow || asks_for_directory(source);
         let root = if followed { fs::canonicalize(source)? } else { source.into() };
         let metadata = fs::symlink_metadata(&root)?;
-        ensure!(pack::can_pack(&metadata), "the source is a socket, FIFO or device");
+        let is_plain = metadata.is_file() || metadata.is_dir() || metadata.is_symlink();
+        ensure!(is_plain, "the source is a socket, FIFO or device");
 
         let found = self.find(destination).await?;
         let mut place =
@@ -35,15 +36,15 @@ impl Remote {
             Some(_) => {}
             None => self.require_directory(&place.directory).await?,
         }
-        let Place { directory, name } = place;
-        self.send(&directory, keep_owners, move |chunks| pack::write(&root, name.unwrap_or_default(), chunks))
-            .await
+        let name = place.name.unwrap_or_default();
+        let pack = move |chunks: &mut Chunks| Ok(hibernal_archive::pack(&root, name.as_ref(), chunks)?);
+        self.send(&place.directory, keep_owners, pack).await
     }
 
     pub async fn upload_stdin(&self, directory: &Path, keep_owners: bool) -> Result<()> {
         self.require_directory(directory).await?;
         self.send(directory, keep_owners, |chunks| {
-            chunks.append(io::stdin().lock()).map(drop).context("cannot read standard input")
+            chunks.append(io::stdin().lock()).context("cannot read standard input")
         })
         .await
     }
@@ -72,5 +73,17 @@ impl Remote {
             writing.await??;
         }
         Ok(sent.map(drop)?)
+    }
+}
+
+impl hibernal_archive::Sink for &mut Chunks {
+    const PIECE_BYTES: usize = CHUNK_BYTES;
+
+    fn send(&mut self, piece: Vec<u8>) -> io::Result<()> {
+        self.send_whole(piece)
+    }
+
+    fn leave_out(&mut self, path: &Path) {
+        note(format_args!("warning: left out {path:?}, which is a socket or a device"));
     }
 }

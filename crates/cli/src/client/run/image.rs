@@ -104,7 +104,7 @@ fn build(folder: &Path, file: &Path, tag: &str) -> Result<&'static str> {
 async fn save(api: &Connection, builder: &'static str, tag: &str) -> Result<Vec<Image>> {
     let mut saving = Command::new(builder).args(["save", tag]).stdout(Stdio::piped()).spawn()?;
     import::send(api, tag, None, 0, move |chunks| {
-        let copied = import::copy(saving.stdout.take().context("no output to read")?, chunks);
+        let copied = chunks.append(saving.stdout.take().context("no output to read")?);
         let status = saving.wait()?;
         ensure!(status.success(), "`{builder} save` failed ({status}); see its output above");
         copied
