@@ -21,6 +21,13 @@ pub struct Admitted {
     validity: Validity,
 }
 
+/// Whether it is enough that the port is public.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Public {
+    Suffices,
+    Refused,
+}
+
 impl Session {
     pub fn is_admitted(&self, head: &Parts, target: &Target<'_>) -> bool {
         self.admitted.borrow().as_ref().zip(self.token(head)).is_some_and(|(last, token)| {
@@ -34,12 +41,18 @@ impl Session {
         &self,
         head: &Parts,
         target: Result<Target<'a>, Refusal>,
+        public: Public,
     ) -> Result<Target<'a>, Refusal> {
         let (actor, target) = match target.and_then(|target| Ok((target::actor(&target)?, target))) {
             Ok(named) => named,
             Err(refusal) => return self.authenticate(head).await.and(Err(refusal)),
         };
-        let admit = |proof| self.worker.warden.admit(proof, Some((&actor, target.port)));
+        let admit = async |proof| match self.worker.warden.admit(proof, Some((&actor, target.port))).await? {
+            admission if admission.is_public && public == Public::Refused => Err(Status::unauthenticated(
+                "this needs an editor's token, certificate or link, even at a public port",
+            )),
+            admission => Ok(admission),
+        };
         let mut admission = admit(self.proof(head)).await;
         let is_secure = !matches!(self.origin, Origin::Listener { is_secure: false, .. });
         for link in browser::cookies(&head.headers, is_secure) {

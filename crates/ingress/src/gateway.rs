@@ -9,14 +9,14 @@ use hibernal_api::access::Warden;
 use hibernal_api::entrance::{Directory, Waker};
 use hibernal_proxy::{Http2Limits, Pools, Thread, Threads};
 
-use crate::accept;
 use crate::actor::Actor;
 use crate::parking::Lot;
+use crate::{EventSource, FrontEnd, accept};
 
 /// The windows leave room for other streams while a few uploads are parked or slow.
 const HTTP2: Http2Limits = Http2Limits { streams: 1024, windows: 16 };
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Config {
     /// The operator's, under which actors have host names.
     pub domain: Option<String>,
@@ -27,6 +27,8 @@ pub struct Config {
     pub park_max: usize,
     /// How long a request waits for a wake in progress.
     pub wake_timeout: Duration,
+    pub front_end: Option<Arc<dyn FrontEnd>>,
+    pub events: Option<Arc<dyn EventSource>>,
 }
 
 impl Default for Config {
@@ -36,6 +38,8 @@ impl Default for Config {
             park_budget: Duration::from_secs(5),
             park_max: 1024,
             wake_timeout: Duration::from_secs(60),
+            front_end: None,
+            events: None,
         }
     }
 }
@@ -56,6 +60,8 @@ pub struct Worker {
     pub domain: Option<String>,
     pub warden: Arc<dyn Warden>,
     pub lot: Arc<Lot>,
+    pub front_end: Option<Arc<dyn FrontEnd>>,
+    pub events: Option<Arc<dyn EventSource>>,
 }
 
 /// A running gateway. Dropping it cuts every connection.
@@ -71,8 +77,10 @@ impl Gateway {
         warden: Arc<dyn Warden>,
     ) -> io::Result<Self> {
         let caller = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
-        let (lot, domain) = (Lot::new(&config, directory, waker, caller), config.domain);
-        let worker = move |thread| Worker { thread, pools: Rc::default(), domain, warden, lot };
+        let lot = Lot::new(&config, directory, waker, caller);
+        let Config { domain, front_end, events, .. } = config;
+        let worker =
+            move |thread| Worker { thread, pools: Rc::default(), domain, warden, lot, front_end, events };
         // The actors need the other half, and a busier thread does more for each wake-up.
         let gateway = Self(Threads::start("ingress", hibernal_api::cores().div_ceil(2), HTTP2, worker)?);
         listeners.into_iter().try_for_each(|listener| accept::start(listener, &gateway.0))?;

@@ -17,9 +17,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
 
 use crate::actor::Actor;
-use crate::admission::Admitted;
+use crate::admission::{Admitted, Public};
 use crate::gateway::Worker;
-use crate::{browser, target};
+use crate::{Claim, browser, events, target};
 
 pub type Answer = Result<Response<Reply<Actor>>, Refusal>;
 
@@ -75,19 +75,33 @@ impl Session {
             Origin::Listener { is_secure, .. } if head.uri.path() == ENTER_PATH => {
                 Box::pin(browser::enter(&self.worker, &head, is_secure)).await
             }
+            _ if head.uri.path() == events::PATH => Box::pin(self.send_events(busy, &head)).await,
             _ => self.forward(busy, &mut head, body).await,
         };
         answer.unwrap_or_else(Refusal::reply)
     }
 
-    async fn forward(&self, busy: Busy, head: &mut Parts, body: Upload) -> Answer {
-        let target = match &self.origin {
+    pub fn target<'a>(&'a self, head: &'a Parts) -> Result<Target<'a>, Refusal> {
+        match &self.origin {
             Origin::Listener { .. } => target::of(head, self.worker.domain.as_deref()),
             Origin::Tunnel { actor, port, .. } => Ok(target::new(actor, *port)),
-        };
-        let target = match target {
+        }
+    }
+
+    async fn forward(&self, busy: Busy, head: &mut Parts, mut body: Upload) -> Answer {
+        let claimed;
+        let target = match self.target(head) {
             Ok(target) if self.is_admitted(head, &target) => target,
-            target => Box::pin(self.admit(head, target)).await?,
+            Ok(target) => Box::pin(self.admit(head, Ok(target), Public::Suffices)).await?,
+            Err(refusal) => match Box::pin(self.offer(&busy, head, &mut body, refusal)).await? {
+                Claim::Answer(response) => {
+                    return Ok((*response).map(|pieces| Reply::Streamed { pieces, _busy: busy }));
+                }
+                Claim::Forward(actor, port) => {
+                    claimed = actor;
+                    target::new(&claimed, port)
+                }
+            },
         };
         busy.welcome();
         let last_pool =
@@ -132,7 +146,7 @@ impl Session {
         };
         let target =
             Target { port: target::tunnel_port(head)?, ..target::of(head, self.worker.domain.as_deref())? };
-        let target = self.admit(head, Ok(target)).await?;
+        let target = self.admit(head, Ok(target), Public::Suffices).await?;
         busy.welcome();
         let token = head.headers.get(&target::TOKEN).cloned();
         let origin = Origin::Tunnel { actor: target::actor(&target)?, port: target.port, token };

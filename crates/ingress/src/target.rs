@@ -38,6 +38,12 @@ pub fn of<'a>(request: &'a Parts, domain: Option<&str>) -> Result<Target<'a>, Re
     Ok(target)
 }
 
+/// Even if it does so badly.
+pub fn is_named(request: &Parts, domain: Option<&str>) -> bool {
+    request.headers.contains_key(&ACTOR)
+        || authority(request).and_then(|host| target_of(host, domain)).is_some()
+}
+
 pub fn is(target: &Target<'_>, actor: &ActorKey) -> bool {
     target.name == actor.name.as_str() && target.atespace == actor.atespace.as_str()
 }

@@ -1,10 +1,13 @@
 //! The bodies that pass through, frame by frame, and what each keeps alive.
 
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::LocalBoxStream;
 use http::Version;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -17,6 +20,9 @@ use crate::pool::{Lease, Upstream};
 const LINGER: Duration = Duration::from_secs(5);
 
 type NextFrame<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
+
+/// A body that is made as it is sent. An error cuts it short in a way that its client can tell.
+pub type Pieces = LocalBoxStream<'static, io::Result<Bytes>>;
 
 /// A request's body.
 #[derive(Default)]
@@ -67,6 +73,7 @@ impl Drop for Upload {
 /// A response's body.
 pub enum Reply<U: Upstream> {
     Own(Full<Bytes>),
+    Streamed { pieces: Pieces, _busy: Busy },
     Relayed { lease: Lease<U>, _busy: Busy },
 }
 
@@ -83,6 +90,9 @@ impl<U: Upstream> Body for Reply<U> {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame<Failure> {
         match self.get_mut() {
             Self::Own(body) => Pin::new(body).poll_frame(cx).map_err(|never| match never {}),
+            Self::Streamed { pieces, .. } => {
+                pieces.poll_next_unpin(cx).map_ok(Frame::data).map_err(Failure::Lost)
+            }
             Self::Relayed { lease, .. } => {
                 lease.link_mut().map_or(Poll::Ready(None), |link| link.body_mut().poll_frame(cx))
             }
@@ -92,6 +102,7 @@ impl<U: Upstream> Body for Reply<U> {
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Own(body) => body.is_end_stream(),
+            Self::Streamed { .. } => false,
             Self::Relayed { lease, .. } => lease.link().is_none_or(|link| link.body().is_end_stream()),
         }
     }
@@ -99,6 +110,7 @@ impl<U: Upstream> Body for Reply<U> {
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Own(body) => body.size_hint(),
+            Self::Streamed { .. } => SizeHint::default(),
             Self::Relayed { lease, .. } => {
                 lease.link().map(|link| link.body().size_hint()).unwrap_or_default()
             }

@@ -15,7 +15,7 @@ mod socket;
 mod stream;
 mod threads;
 
-pub use body::{Reply, Upload};
+pub use body::{Pieces, Reply, Upload};
 pub use connection::{Busy, Http2Limits};
 pub use exchange::Outgoing;
 pub use link::Protocol;

@@ -17,7 +17,13 @@ use super::up::Sockets;
 
 pub struct Setup {
     pub control: hibernal_control::Config,
+    pub serving: Serving,
+}
+
+/// What the listeners need.
+pub struct Serving {
     pub tls: Arc<rustls::ServerConfig>,
+    pub e2b: hibernal_e2b::Config,
 }
 
 impl Setup {
@@ -32,6 +38,15 @@ impl Setup {
         let client_cas =
             tls::read_certificates(&[&security.client_ca_file[..], &[dir.path.join(CA_FILE)]].concat())?;
         let operators = security.tls_cert.clone().zip(security.tls_key.clone()).map(Into::into);
+        let scheme = gateway_scheme(options, gateway);
+        let e2b = hibernal_e2b::Config {
+            token: token.clone(),
+            domain: security.domain.clone().unwrap_or_else(|| "localhost".into()),
+            port: Some(gateway.port())
+                .filter(|port| !matches!((scheme, port), ("http", 80) | ("https", 443))),
+            egress: security.e2b_egress,
+            public_ports: security.e2b_public_ports,
+        };
         let access = AccessConfig {
             token,
             jwt_providers: security
@@ -43,7 +58,7 @@ impl Setup {
             bootstrap_owners: security.authz_bootstrap_owners.clone(),
             ingress_spiffe_ids: security.ingress_allowed_spiffe_ids.clone(),
             user_atespaces: security.user_atespaces,
-            gateway: (gateway_scheme(options, gateway), gateway),
+            gateway: (scheme, gateway),
             domain: security.domain.clone(),
         };
         let control = hibernal_control::Config {
@@ -60,7 +75,10 @@ impl Setup {
             )?,
             default_quota: security.default_quota.unwrap_or_default(),
         };
-        Ok(Self { control, tls: tls::server_config(&server, operators, client_cas)? })
+        Ok(Self {
+            control,
+            serving: Serving { tls: tls::server_config(&server, operators, client_cas)?, e2b },
+        })
     }
 }
 

@@ -4,6 +4,7 @@ mod config;
 mod credentials;
 mod data_dir;
 mod doctor;
+mod front_ends;
 mod grpc;
 mod options;
 mod runsc;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hibernal_api::ate::Quota;
 use hibernal_api::egress::is_host_name;
 use hibernal_api::quantity::parse_bytes;
+use hibernal_e2b::Egress;
 use hibernal_egress::IpNet;
 
 #[derive(clap::Args)]
@@ -50,6 +51,12 @@ pub struct SecurityOptions {
     /// Its key
     #[arg(long, value_name = "PEM", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
+    /// What E2B sandboxes may reach: nothing, the hosts that each lists, or the whole internet
+    #[arg(long, value_name = "none|listed|all", default_value = "none", value_parser = e2b_egress)]
+    pub e2b_egress: Egress,
+    /// Let anyone reach an E2B sandbox's ports, unless it asks for its traffic token
+    #[arg(long)]
+    pub e2b_public_ports: bool,
 }
 
 fn range(text: &str) -> Result<IpNet> {
@@ -72,6 +79,15 @@ fn domain(text: &str) -> Result<String> {
     let domain = text.trim_start_matches("*.").trim_matches('.').to_ascii_lowercase();
     ensure!(is_host_name(&domain), "give a DNS name, such as actors.example.com");
     Ok(domain)
+}
+
+fn e2b_egress(text: &str) -> Result<Egress> {
+    match text {
+        "none" => Ok(Egress::None),
+        "listed" => Ok(Egress::Listed),
+        "all" => Ok(Egress::All),
+        _ => bail!("use none, listed or all"),
+    }
 }
 
 fn quota(text: &str) -> Result<Quota> {

@@ -16,9 +16,10 @@ use hibernal_node::LocalNode;
 use hibernal_store::Store;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::config::{Setup, dialable, egress_config, gateway_scheme, node_config};
+use super::config::{Serving, Setup, dialable, egress_config, gateway_scheme, node_config};
 use super::credentials::{CA_FILE, TOKEN_FILE};
 use super::data_dir::{DataDir, Readers};
+use super::front_ends::FrontEnds;
 use super::options::UpOptions;
 use super::runsc::{self, Search};
 use super::{doctor, grpc};
@@ -63,7 +64,7 @@ pub fn run(options: UpOptions) -> Result<()> {
             let control = Control::start(setup.control, store, node.clone()).await;
             let api = Arc::new(Api(control.context("cannot start the control plane")?));
             egress.obey(api.clone())?;
-            serve(&options, sockets, &dir, runsc, setup.tls, api, node.clone()).await
+            serve(&options, sockets, &dir, runsc, setup.serving, api, node.clone()).await
         };
         let served = served.await;
         node.close().await;
@@ -79,7 +80,7 @@ async fn serve(
     sockets: Sockets,
     dir: &DataDir,
     runsc: PathBuf,
-    tls: Arc<rustls::ServerConfig>,
+    Serving { tls, e2b }: Serving,
     control: Arc<Api>,
     node: Arc<LocalNode>,
 ) -> Result<()> {
@@ -92,16 +93,19 @@ async fn serve(
         tracing::info!("CONNECT is served on {}", socket.local_addr()?);
         listeners.push(Listener { socket, tls: Some(tls.clone()), connect_only: true });
     }
+    let endpoint = Endpoint::new(Api::clone(&control)).await;
+    let front_ends = FrontEnds::new(endpoint.clone(), e2b)?;
     let config = hibernal_ingress::Config {
         park_budget: options.parked_request_budget,
         park_max: options.parked_request_max,
         domain: options.security.domain.clone(),
+        front_end: Some(front_ends.clone()),
+        events: Some(front_ends),
         ..Default::default()
     };
     let gateway = Gateway::start(listeners, config, node.clone(), control.clone(), control.clone())?;
 
     sockets.api.set_nonblocking(true)?;
-    let endpoint = Endpoint::new(Api::clone(&control)).await;
     let api = grpc::serve(tokio::net::TcpListener::from_std(sockets.api)?, &tls, endpoint);
 
     let client = ClientConfig {

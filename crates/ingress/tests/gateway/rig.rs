@@ -102,9 +102,11 @@ impl Waker for Node {
 impl Warden for Node {
     async fn admit(&self, proof: Proof<'_>, _: Option<(&ActorKey, u16)>) -> Result<Admission, Status> {
         match proof {
-            Proof::Bearer(token) if token == TOKEN.as_bytes() => {
-                Ok(Admission { validity: Epoch::default().validity(BRIEFLY), link_expiry: None })
-            }
+            Proof::Bearer(token) if token == TOKEN.as_bytes() => Ok(Admission {
+                validity: Epoch::default().validity(BRIEFLY),
+                link_expiry: None,
+                is_public: false,
+            }),
             _ => Err(Status::unauthenticated("hibernal-token is missing or wrong")),
         }
     }

@@ -1,0 +1,58 @@
+//! What the gateway serves besides actors' ports. Each is a client of the API, within this process.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
+use hibernal_api::hibernal::StreamEventsRequest;
+use hibernal_api::hibernal::hibernal_client::HibernalClient;
+use hibernal_api::names::ActorKey;
+use hibernal_control::Endpoint;
+use hibernal_e2b::{Channel, E2b, Outcome};
+use hibernal_ingress::{Claim, EventSource, Events, FrontEnd, Upload};
+use http::request::Parts;
+use http_body_util::BodyExt;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::Status;
+
+pub struct FrontEnds {
+    e2b: Arc<E2b>,
+    /// With the installation's rights.
+    channel: Channel,
+}
+
+impl FrontEnds {
+    /// Calls run on the current runtime, whichever thread makes them.
+    pub fn new(endpoint: Endpoint, e2b: hibernal_e2b::Config) -> Result<Arc<Self>> {
+        let runtime = tokio::runtime::Handle::current();
+        let channel = Channel::new(tower::service_fn(move |request| {
+            let call =
+                AbortOnDropHandle::new(runtime.spawn(endpoint.clone().answer(request, None, Arc::default())));
+            async { Ok(call.await?) }
+        }));
+        let own = hibernal_e2b::with_bearer(&channel, e2b.token.as_bytes())?;
+        Ok(Arc::new(Self { e2b: E2b::new(e2b, channel)?, channel: own }))
+    }
+}
+
+#[async_trait(?Send)]
+impl FrontEnd for FrontEnds {
+    async fn claim(&self, head: &mut Parts, body: &mut Upload, welcome: &dyn Fn()) -> Option<Claim> {
+        let cut = |error| Status::invalid_argument(format!("cannot read the request's body: {error}"));
+        Some(
+            match self.e2b.handle(head, body.into_data_stream().map_err(cut).boxed_local(), welcome).await? {
+                Outcome::Answer(response) => Claim::Answer(response),
+                Outcome::Forward(actor, port) => Claim::Forward(actor, port),
+            },
+        )
+    }
+}
+
+#[async_trait(?Send)]
+impl EventSource for FrontEnds {
+    async fn follow(&self, actor: &ActorKey, after_id: i64) -> Result<Events, Status> {
+        let request = StreamEventsRequest { actor: Some(actor.to_ref()), after_id, follow: true };
+        Ok(HibernalClient::new(self.channel.clone()).stream_events(request).await?.into_inner().boxed())
+    }
+}
