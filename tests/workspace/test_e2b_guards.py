@@ -257,7 +257,7 @@ def test_a_sandbox_that_its_policy_suspends_is_still_running(sandbox, default):
 def test_a_crashed_sandbox_says_so_and_keeps_its_deadline_after_a_failed_pause(default):
     with Sandbox.create() as crashed:
         actor, deadline = default.actor_of(crashed), crashed.get_info().end_at
-        os.kill(actor.kernel_pid(), signal.SIGKILL)
+        os.kill(actor.kernel_pid, signal.SIGKILL)
         actor.wait_for("CRASHED")
         assert not crashed.is_running()
         for call in (crashed.commands.list, crashed.pause):
