@@ -18,7 +18,7 @@ pub enum Command {
     /// Run an image as an actor and print its URL; run it again to redeploy
     Run(run::RunArgs),
     /// Create and start actors, from a template, a tag or an image
-    Launch(launch::LaunchArgs),
+    Launch(Box<launch::LaunchArgs>),
     /// Create an atespace, a template, an actor, a tag, a policy, a secret, a token or a link
     #[command(subcommand)]
     Create(Create),
@@ -111,7 +111,7 @@ pub enum Create {
     E2bTemplate(e2b::TemplateArgs),
     /// An actor, which starts out suspended
     #[command(alias = "actors")]
-    Actor(actor::CreateArgs),
+    Actor(Box<actor::CreateArgs>),
     /// A name for a snapshot, which new actors can start from
     #[command(alias = "tags")]
     Tag(tag::CreateArgs),
@@ -196,7 +196,7 @@ pub enum Get {
 pub enum Update {
     /// An actor's template or settings, or the template of all with some labels
     #[command(alias = "actors")]
-    Actor(actor::UpdateArgs),
+    Actor(Box<actor::UpdateArgs>),
     /// A tag's scope
     #[command(alias = "tags")]
     Tag(tag::UpdateArgs),

@@ -67,7 +67,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
     let connect = async || options.connect().await;
     match command {
         Command::Run(args) => run::run(&connect().await?, args, output).await,
-        Command::Launch(args) => launch::launch(&connect().await?, args, output).await,
+        Command::Launch(args) => launch::launch(&connect().await?, *args, output).await,
 
         Command::Create(Create::Atespace { name }) => {
             output.one(connect().await?.create_atespace(&name).await?)
@@ -76,7 +76,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Create(Create::E2bTemplate(args)) => {
             output.one(e2b::create_template(&connect().await?, args).await?)
         }
-        Command::Create(Create::Actor(args)) => output.one(actor::create(&connect().await?, args).await?),
+        Command::Create(Create::Actor(args)) => output.one(actor::create(&connect().await?, *args).await?),
         Command::Create(Create::Tag(args)) => output.one(tag::create(&connect().await?, args).await?),
         Command::Create(Create::EgressPolicy(args)) => {
             policies::write_egress(&connect().await?, Write::Create, args, output).await
@@ -114,7 +114,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         }
         Command::Top(args) => usage::top(&connect().await?, args, output).await,
 
-        Command::Update(Update::Actor(args)) => actor::update(&connect().await?, args, output).await,
+        Command::Update(Update::Actor(args)) => actor::update(&connect().await?, *args, output).await,
         Command::Update(Update::Tag(args)) => output.one(tag::update(&connect().await?, args).await?),
         Command::Update(Update::EgressPolicy(args)) => {
             policies::write_egress(&connect().await?, Write::Update, args, output).await

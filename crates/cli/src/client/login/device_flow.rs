@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use hibernal_api::access::DISCOVERY_PATH;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
@@ -11,7 +12,6 @@ use crate::client::Connection;
 use crate::client::config::given;
 use crate::client::output::note;
 
-const DISCOVERY: &str = "/.well-known/openid-configuration";
 const GRANT_TYPE: &str = "urn:ietf:params:oauth:grant-type:device_code";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// The RFC's default pause between polls, and what `slow_down` adds to it.
@@ -66,7 +66,7 @@ impl std::fmt::Display for Refusal {
 }
 
 pub async fn id_token(api: &Connection) -> Result<String> {
-    let discovery = async { anyhow::Ok(serde_json::from_slice(&api.document(DISCOVERY).await?)?) };
+    let discovery = async { anyhow::Ok(serde_json::from_slice(&api.document(DISCOVERY_PATH).await?)?) };
     let ServerDiscovery { hibernal_login } =
         discovery.await.context("cannot read the server's discovery document")?;
     let login = hibernal_login.context(
@@ -82,7 +82,7 @@ pub async fn id_token(api: &Connection) -> Result<String> {
 
 async fn authorize(http: &reqwest::Client, Login { issuer, client_id }: &Login) -> Result<String> {
     let issuer: IssuerDiscovery =
-        ask(http.get(format!("{}{DISCOVERY}", issuer.trim_end_matches('/')))).await?;
+        ask(http.get(format!("{}{DISCOVERY_PATH}", issuer.trim_end_matches('/')))).await?;
     let start = issuer.device_authorization_endpoint.context("it has no device flow; use --token-file")?;
     let device: Device =
         ask(http.post(start).form(&[("client_id", &**client_id), ("scope", "openid")])).await?;
