@@ -154,11 +154,11 @@ need_host() {
 
 need_npm() { command -v npm >/dev/null || need_packages nodejs npm; }
 
-need_eslint() {
+need_node_packages() {
     need_npm
     # npm writes its own copy of the lock file last.
     [[ $ROOT/node_modules/.package-lock.json -nt $ROOT/package-lock.json ]] && return
-    say "Installing eslint"
+    say "Installing the packages of package.json"
     npm ci --prefix "$ROOT" --ignore-scripts --loglevel error >&2
 }
 

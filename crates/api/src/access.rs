@@ -15,6 +15,9 @@ use crate::names::ActorKey;
 pub const MEMBER_PREFIX: &str = "user:";
 pub const MAX_USER_LENGTH: usize = 512 - MEMBER_PREFIX.len();
 
+/// Of OIDC, under an issuer's URL.
+pub const DISCOVERY_PATH: &str = "/.well-known/openid-configuration";
+
 /// Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {

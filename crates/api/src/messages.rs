@@ -14,6 +14,12 @@ impl ate::ActorTemplate {
     }
 }
 
+impl ate::Resources {
+    pub fn disk_or_default(&self) -> i64 {
+        if self.disk_bytes > 0 { self.disk_bytes } else { 10 << 30 }
+    }
+}
+
 impl ate::Selector {
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))

@@ -2,15 +2,17 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CString, OsStr, OsString};
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{env, io};
 
 use hibernal_guest::Workload;
-use hibernal_kernel::child::{Credentials, start_as};
-use rustix::process::{Gid, Uid};
-use rustix::thread::CapabilitySet;
+use hibernal_kernel::spawn::{Program, spawn};
+use rustix::io::Errno;
+use rustix::process::{Gid, Pid, Uid};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 use crate::failure::{Code, Result};
 use crate::reseed;
@@ -22,21 +24,24 @@ pub struct Container {
     pub user: User,
     env: Vec<(String, String)>,
     working_dir: PathBuf,
-    capabilities: CapabilitySet,
+}
+
+pub struct Launch<'a> {
+    pub argv: &'a [&'a OsStr],
+    pub user: &'a User,
+    /// Over the container's.
+    pub own_env: Vec<(OsString, OsString)>,
+    pub directory: Option<&'a Path>,
+    pub streams: [BorrowedFd<'a>; 3],
+    pub has_terminal: bool,
 }
 
 impl Container {
+    /// Call it before starting any thread.
     pub fn new(workload: &Workload, working_dir: PathBuf) -> std::result::Result<Self, String> {
-        Ok(Self {
-            user: Accounts::read().resolve(&workload.user)?,
-            env: workload.env.clone(),
-            working_dir,
-            capabilities: workload
-                .capabilities
-                .iter()
-                .filter_map(|it| CapabilitySet::from_name(it))
-                .collect(),
-        })
+        bound_capabilities(&workload.capabilities)
+            .map_err(|error| format!("cannot drop capabilities: {error}"))?;
+        Ok(Self { user: Accounts::read().resolve(&workload.user)?, env: workload.env.clone(), working_dir })
     }
 
     pub fn user(&self, spec: &str) -> Result<Cow<'_, User>> {
@@ -56,13 +61,33 @@ impl Container {
         whole.components().collect()
     }
 
-    pub fn command(
+    pub fn spawn(&self, launch: Launch<'_>) -> io::Result<Pid> {
+        let Launch { argv, user, own_env, directory, streams, has_terminal } = launch;
+        let (env, name) =
+            (self.environment(user, own_env, has_terminal), argv.first().copied().unwrap_or_default());
+        let paths = match env.get(OsStr::new("PATH")).filter(|_| !name.as_bytes().contains(&b'/')) {
+            Some(search) => c_strings(env::split_paths(search).map(|directory| directory.join(name))),
+            None => c_strings([name]),
+        };
+        spawn(&Program {
+            paths: &paths?,
+            argv: &c_strings(argv)?,
+            env: &c_strings(env.iter().map(|(name, value)| [&**name, value].join(OsStr::new("="))))?,
+            directory: &CString::new(directory.unwrap_or(&self.working_dir).as_os_str().as_bytes())?,
+            streams,
+            has_terminal,
+            uid: Uid::from_raw(user.uid),
+            gid: Gid::from_raw(user.gid),
+            groups: &Vec::from_iter(user.groups.iter().copied().map(Gid::from_raw)),
+        })
+    }
+
+    fn environment(
         &self,
-        program: &OsStr,
         user: &User,
-        own_env: impl IntoIterator<Item = (OsString, OsString)>,
+        own: Vec<(OsString, OsString)>,
         has_terminal: bool,
-    ) -> Command {
+    ) -> BTreeMap<OsString, OsString> {
         let owned = |(name, value): (&str, &str)| (OsString::from(name), OsString::from(value));
         let personal = [("HOME", user.home.as_str()), ("USER", user.name.as_str())];
         let personal = personal.into_iter().filter(|(_, value)| !value.is_empty());
@@ -70,19 +95,25 @@ impl Container {
         let containers = self.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         // An image's HOME is that of its own user.
         let stranger = personal.clone().filter(|_| user.uid != self.user.uid);
-        let mut env: BTreeMap<_, _> =
-            defaults.chain(personal).chain(containers).chain(stranger).map(owned).chain(own_env).collect();
+        let mut env =
+            defaults.chain(personal).chain(containers).chain(stranger).map(owned).chain(own).collect();
         reseed::add_preloads(&mut env);
-
-        let mut command = Command::new(program);
-        command.env_clear().envs(env).current_dir(&self.working_dir);
-        let credentials = Credentials {
-            uid: Uid::from_raw(user.uid),
-            gid: Gid::from_raw(user.gid),
-            groups: user.groups.iter().copied().map(Gid::from_raw).collect(),
-            capabilities: self.capabilities,
-        };
-        start_as(&mut command, credentials, has_terminal);
-        command
+        env
     }
+}
+
+/// The guest keeps its own, and no program that it or its later threads start can have more than these.
+fn bound_capabilities(allowed: &[String]) -> rustix::io::Result<()> {
+    let unwanted = CapabilitySet::all().iter_names().filter(|(name, _)| allowed.iter().all(|it| it != name));
+    unwanted.map(|(_, capability)| remove_capability_from_bounding_set(capability)).try_for_each(|removed| {
+        match removed {
+            // This kernel has no such capability.
+            Err(Errno::INVAL) => Ok(()),
+            other => other,
+        }
+    })
+}
+
+fn c_strings(texts: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Vec<CString>> {
+    texts.into_iter().map(|text| Ok(CString::new(text.as_ref().as_bytes())?)).collect()
 }

@@ -27,7 +27,8 @@ pub enum Request {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The default is a spare's: it is nobody's yet, and will only ever be one actor's.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incarnation {
     pub uid: String,
     pub generation: i64,

@@ -96,8 +96,10 @@ impl Guest {
 
     fn greet(&mut self, token: u64, incarnation: Option<Incarnation>) {
         let last = incarnation.clone().and_then(|new| self.incarnation.replace(new));
+        // A spare was reseeded when it was made, so that no request waits for it.
+        let was_spare = last == Some(Incarnation::default());
         let is_clone = incarnation.zip(last).is_some_and(|(new, last)| !new.continues(&last));
-        self.reseeder.iter().filter(|_| is_clone).for_each(Reseeder::reseed_all);
+        self.reseeder.iter().filter(|_| is_clone && !was_spare).for_each(Reseeder::reseed_all);
         self.service.into_iter().for_each(Service::cancel_all);
         self.mouth.report(|speech| {
             (speech.is_hushed, speech.session) = (false, speech.session + 1);

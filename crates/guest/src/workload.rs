@@ -1,15 +1,17 @@
 //! Starting the container's main process as Docker would.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::Stdio;
 
 use hibernal_guest::{Kind, Workload};
 use rustix::process::Pid;
+use rustix::stdio::stdout;
 
-use crate::container::Container;
+use crate::container::{Container, Launch};
 
 pub fn prepare(workload: &Workload) -> Result<Container, String> {
     let working_dir = Path::new("/").join(&workload.working_dir);
@@ -25,11 +27,20 @@ pub fn start(workload: &Workload, container: &Container) -> Result<Option<Pid>, 
     if workload.kind == Kind::GuestOnly {
         return Ok(None);
     }
-    let (program, args) =
-        workload.argv.split_first().ok_or("neither the template nor the image gives a command to run")?;
-    let mut command = container.command(program.as_ref(), &container.user, [], false);
-    let child = command.args(args).stdin(Stdio::null()).stderr(io::stdout()).spawn();
-    Ok(Some(Pid::from_child(&child.map_err(|error| format!("cannot run {program:?}: {error}"))?)))
+    let argv: Vec<_> = workload.argv.iter().map(OsStr::new).collect();
+    let program = argv.first().ok_or("neither the template nor the image gives a command to run")?;
+    let started = File::open("/dev/null").and_then(|null| {
+        let (user, streams) = (&container.user, [null.as_fd(), stdout(), stdout()]);
+        container.spawn(Launch {
+            argv: &argv,
+            user,
+            own_env: Vec::new(),
+            directory: None,
+            streams,
+            has_terminal: false,
+        })
+    });
+    started.map(Some).map_err(|error| format!("cannot run {program:?}: {error}"))
 }
 
 fn furnish(files: &[(String, String)], working_dir: &Path) -> io::Result<()> {

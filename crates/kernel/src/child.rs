@@ -9,8 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use rustix::io::Errno;
-use rustix::thread::{self, CapabilitySet, Gid, LinkNameSpaceType, Uid};
+use rustix::thread::{self, LinkNameSpaceType};
 
 use crate::check;
 
@@ -27,40 +26,6 @@ pub fn start_inside(command: &mut Command, cgroup_procs: File, mounts: File, cwd
     Ok(())
 }
 
-pub struct Credentials {
-    pub uid: Uid,
-    pub gid: Gid,
-    pub groups: Vec<Gid>,
-    /// The most that the child and its descendants can ever hold.
-    pub capabilities: CapabilitySet,
-}
-
-/// Makes `command` start in a session of its own with `credentials`. If it `has_terminal`, that is its
-/// standard input.
-pub fn start_as(command: &mut Command, credentials: Credentials, has_terminal: bool) {
-    let become_user = move || {
-        mask_signals(libc::SIG_UNBLOCK)?;
-        rustix::process::setsid()?;
-        if has_terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-        }
-        for capability in CapabilitySet::all().iter_names().map(|(_, capability)| capability) {
-            if !credentials.capabilities.contains(capability) {
-                match thread::remove_capability_from_bounding_set(capability) {
-                    // EINVAL: this kernel has no such capability.
-                    Ok(()) | Err(Errno::INVAL) => {}
-                    Err(error) => return Err(error.into()),
-                }
-            }
-        }
-        thread::set_thread_groups(&credentials.groups)?;
-        thread::set_thread_gid(credentials.gid)?;
-        Ok(thread::set_thread_uid(credentials.uid)?)
-    };
-    // SAFETY: the closure only makes system calls; it neither allocates nor locks.
-    unsafe { command.pre_exec(become_user) };
-}
-
 /// Catches every signal that can be caught: each is a `signalfd_siginfo` to read. Call it before starting
 /// any thread.
 pub fn signals() -> io::Result<File> {
@@ -69,7 +34,7 @@ pub fn signals() -> io::Result<File> {
     unsafe { Ok(File::from_raw_fd(check(libc::signalfd(-1, &raw const signals, libc::SFD_CLOEXEC))?)) }
 }
 
-fn mask_signals(how: libc::c_int) -> io::Result<libc::sigset_t> {
+pub(crate) fn mask_signals(how: libc::c_int) -> io::Result<libc::sigset_t> {
     // SAFETY: `sigfillset` initialises the set, and every pointer is valid for its call.
     unsafe {
         let mut signals = std::mem::zeroed();

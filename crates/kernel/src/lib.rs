@@ -10,6 +10,7 @@ pub mod mapping;
 pub mod namespace;
 #[cfg(feature = "tokio")]
 pub mod process;
+pub mod spawn;
 pub mod steering;
 
 use std::io;

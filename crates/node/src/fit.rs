@@ -7,7 +7,7 @@ use hibernal_snapshot::Snapshot;
 
 use crate::machine::Machine;
 
-const BY_TEMPLATE: &str = "the template's preferred fidelity keeps no more";
+const BY_TEMPLATE: &str = "the template's preferred fidelity, or its suspend's, keeps no more";
 
 pub struct Fit {
     /// Unspecified if there is no snapshot.

@@ -1,7 +1,6 @@
 //! Having workloads trust the egress gateway: with no set-up, and through the bundles that templates name.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use hibernal_api::ate::ActorTemplate;
@@ -49,7 +48,7 @@ pub struct BundleFile {
 pub struct Trust {
     /// Each as PEM.
     system: Vec<String>,
-    gateway: RwLock<Arc<[String]>>,
+    gateway: RwLock<Vec<String>>,
 }
 
 impl Trust {
@@ -58,7 +57,7 @@ impl Trust {
     }
 
     pub fn replace(&self, gateway: Vec<String>, runtimes: &Runtimes) -> Result<()> {
-        *self.gateway.write() = gateway.as_slice().into();
+        *self.gateway.write() = gateway.clone();
         runtimes.publish(GATEWAY_FILE, &gateway.concat())?;
         runtimes.publish(BUNDLE_FILE, &(gateway.concat() + &self.system.concat()))?;
         Ok(runtimes.publish(APT_FILE, &format!("Acquire::https::CAInfo \"{GUEST_DIR}/{BUNDLE_FILE}\";\n"))?)

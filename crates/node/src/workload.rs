@@ -12,7 +12,6 @@ use hibernal_sandbox::{ContainerSpec, Limits, Mount, Runtime, Spec, VolumeSource
 
 use crate::trust;
 
-const DEFAULT_DISK_BYTES: u64 = 10 << 30;
 const DEFAULT_PROCESSES: u64 = 1024;
 
 /// By the references that a template gives.
@@ -40,12 +39,15 @@ pub fn spec(template: &ActorTemplate, images: &Images, runtime: Runtime) -> Spec
 
 pub fn limits(template: &ActorTemplate) -> Limits {
     let limits = template.resources.and_then(|resources| resources.limits).unwrap_or_default();
-    let or_default = |given: i64, default| if given > 0 { given.unsigned_abs() } else { default };
     Limits {
         cpu_millicores: limits.cpu_millicores.unsigned_abs(),
         memory_bytes: limits.memory_bytes.unsigned_abs(),
-        disk_bytes: or_default(limits.disk_bytes, DEFAULT_DISK_BYTES),
-        processes: or_default(limits.processes.into(), DEFAULT_PROCESSES),
+        disk_bytes: limits.disk_or_default().unsigned_abs(),
+        processes: if limits.processes > 0 {
+            limits.processes.unsigned_abs().into()
+        } else {
+            DEFAULT_PROCESSES
+        },
     }
 }
 

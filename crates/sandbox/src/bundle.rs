@@ -29,6 +29,8 @@ pub(crate) fn config(dir: &Path, spec: &Spec, index: usize, cgroup: &Path) -> Va
     let container = &spec.containers[index];
     let capabilities: BTreeSet<String> = (container.capabilities.iter().map(String::as_str))
         .chain(GUEST_CAPABILITIES)
+        // To tell which of other users' processes it must reseed.
+        .chain(spec.runtime.takes_calls.then_some("SYS_PTRACE"))
         .map(|name| format!("CAP_{name}"))
         .collect();
     json!({

@@ -16,7 +16,7 @@ use tonic::Status;
 
 use super::{Caller, unknown};
 use crate::errors::Result;
-use crate::{identity, settings};
+use crate::settings;
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// Strangers can name unknown keys, and must not make us flood an issuer.
@@ -161,8 +161,9 @@ impl Issuer {
 
     async fn fetch(&self) -> anyhow::Result<Arc<[Jwk]>> {
         let issuer = &self.provider.issuer;
-        let discovery =
-            self.get(&format!("{}{}", issuer.trim_end_matches('/'), identity::DISCOVERY_PATH)).await?;
+        let discovery = self
+            .get(&format!("{}{}", issuer.trim_end_matches('/'), hibernal_api::access::DISCOVERY_PATH))
+            .await?;
         ensure!(
             discovery["issuer"] == **issuer,
             "its discovery document names the issuer {}",

@@ -27,14 +27,24 @@ impl Warden for Api {
         };
         let Some((actor, port)) = target else { return Err(refusal) };
         let (door, validity) = self.0.door(actor).await?;
-        if door.as_ref().is_some_and(|door| door.public_ports.contains(&port.into())) {
-            return Ok(Admission { validity, link_expiry: None, is_public: true });
+        let by_link = async {
+            let Proof::Link(link) = proof else { return Err(refusal) };
+            let verified = self.0.verify_link(link, door.as_ref().map_or("", |door| &door.uid), port).await;
+            let (maker, expiry) =
+                verified.ok_or_else(|| unknown("is a link that is wrong or has expired"))?;
+            self.0.require(&maker, Role::Editor, actor.atespace.as_str()).await.map(|()| expiry)
+        };
+        match by_link.await {
+            Ok(expiry) => Ok(Admission {
+                validity: validity.not_past(expiry),
+                link_expiry: Some(expiry),
+                is_public: false,
+            }),
+            Err(_) if door.is_some_and(|door| door.public_ports.contains(&port.into())) => {
+                Ok(Admission { validity, link_expiry: None, is_public: true })
+            }
+            Err(refusal) => Err(refusal),
         }
-        let Proof::Link(link) = proof else { return Err(refusal) };
-        let verified = self.0.verify_link(link, door.as_ref().map_or("", |door| &door.uid), port).await;
-        let (maker, expiry) = verified.ok_or_else(|| unknown("is a link that is wrong or has expired"))?;
-        self.0.require(&maker, Role::Editor, actor.atespace.as_str()).await?;
-        Ok(Admission { validity: validity.not_past(expiry), link_expiry: Some(expiry), is_public: false })
     }
 }
 

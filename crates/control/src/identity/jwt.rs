@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hibernal_api::access::DISCOVERY_PATH;
 use hibernal_api::hibernal::KeyPool;
 use hibernal_api::node::ActorId;
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
@@ -14,7 +15,6 @@ use super::{Key, unusable};
 use crate::Control;
 use crate::errors::Result;
 
-pub const DISCOVERY_PATH: &str = "/.well-known/openid-configuration";
 const KEYS_PATH: &str = "/openid/v1/jwks";
 const HEAD_START_SECONDS: u64 = 300;
 

@@ -16,7 +16,6 @@ use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PKCS_RSA_SHA256, PublicKeyData};
 use tonic::Status;
 
 use self::certificates::Authority;
-pub use self::jwt::DISCOVERY_PATH;
 use self::jwt::JwtSigner;
 use crate::Control;
 use crate::clones::named;

@@ -23,8 +23,6 @@ use crate::wire::{self, Query, Response, rfc3339};
 /// The SDKs enable every feature from this version on.
 const ENVD_VERSION: &str = "0.6.4";
 const CLIENT_ID: &str = "hibernal";
-/// What a node gives a template that sets no limit.
-const DEFAULT_DISK_BYTES: i64 = 10 << 30;
 /// CPU use is measured over this long.
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
 
@@ -216,7 +214,7 @@ fn cpus(limits: Resources) -> i64 {
 }
 
 fn disk_bytes(limits: Resources) -> i64 {
-    if limits.disk_bytes == 0 { DEFAULT_DISK_BYTES } else { limits.disk_bytes }
+    limits.disk_or_default()
 }
 
 fn joined(mut object: Value, more: Value) -> Value {

@@ -16,8 +16,8 @@ use crate::sync::Bell;
 const READ_BYTES: usize = 64 << 10;
 /// The most that a pipe holds, so all that the command wrote before it ended.
 const LEFT_BYTES: usize = 1 << 20;
-/// How often a command that waits for a reader is looked at.
-const STALL_PERIOD: Duration = Duration::from_millis(250);
+/// How often the clock is read. One long wait would not count the time spent suspended.
+const CLOCK_PERIOD: Duration = Duration::from_millis(500);
 
 pub struct Pump {
     command: Arc<Started>,
@@ -71,7 +71,9 @@ impl Pump {
         let mut sources: Vec<_> =
             self.outputs.iter().flatten().map(|it| PollFd::new(it, PollFlags::IN)).collect();
         sources.extend(for_end_too.then(|| PollFd::new(&self.ended, PollFlags::IN)));
-        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let left = self
+            .deadline
+            .map(|deadline| deadline.saturating_duration_since(Instant::now()).min(CLOCK_PERIOD));
         // After a failure, the caller comes round again.
         let _ = poll(&mut sources, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
     }
@@ -86,7 +88,7 @@ impl Pump {
         let length = self.read(stream, buffer);
         if length > 0 {
             self.command.transcript.add(stream == 1, &buffer[..length]);
-            while !self.command.transcript.make_room(STALL_PERIOD) {
+            while !self.command.transcript.make_room(CLOCK_PERIOD) {
                 self.keep_time(service);
             }
         }

@@ -1,25 +1,24 @@
 //! Starting a command, on pipes or on a terminal.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::fchown;
-use std::process::Stdio;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::ioctl_fionbio;
-use rustix::process::Pid;
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::Started;
 use super::output::Transcript;
 use super::pump::Pump;
-use crate::failure::{About, Code, Result};
+use crate::container::Launch;
+use crate::failure::{About, Result};
 use crate::proto::{ExecRequest, Process, TerminalSize};
 use crate::service::Service;
 use crate::sync::{Bell, Monitor};
@@ -44,17 +43,11 @@ pub fn spawn(service: &'static Service, request: ExecRequest) -> Result<(Arc<Sta
     let given = request.command.unwrap_or_default();
     let user = service.container.user(&given.user)?;
     let argv: Vec<_> = given.argv.iter().map(|word| OsStr::from_bytes(word)).collect();
-    let (program, args) = argv.split_first().ok_or_else(|| Code::InvalidArgument.because("argv is empty"))?;
-    let env = given.env.iter().map(|(name, value)| (OsString::from(name), OsStr::from_bytes(value).into()));
-    let mut command = service.container.command(program, &user, env, given.terminal.is_some());
-    if !given.directory.is_empty() {
-        let directory = service.container.locate(&given.directory, &user);
-        // Or the failure would seem to be the program's.
-        directory.join(".").metadata().about(&directory)?;
-        command.current_dir(directory);
-    }
+    let directory = (!given.directory.is_empty()).then(|| service.container.locate(&given.directory, &user));
+    // Or the failure would seem to be the program's.
+    directory.iter().try_for_each(|directory| directory.join(".").metadata().about(directory).map(drop))?;
 
-    let (streams, [stdin, stdout, stderr]) = match given.terminal {
+    let (streams, theirs) = match given.terminal {
         Some(size) => on_terminal(&user, size)?,
         None => on_pipes(&user, given.open_input || !request.input.is_empty())?,
     };
@@ -62,11 +55,23 @@ pub fn spawn(service: &'static Service, request: ExecRequest) -> Result<(Arc<Sta
     streams.input.iter().try_for_each(|input| (&**input).write_all(&request.input))?;
     let (ended, (prime, primed)) = (Arc::new(Bell::new()?), mpsc::channel());
     service.threads.run(move || primed.into_iter().for_each(|pump: Pump| pump.run(service)))?;
-    let child = command.args(args).stdin(stdin).stdout(stdout).stderr(stderr).spawn().about(program)?;
+    let pid = service.container.spawn(Launch {
+        argv: &argv,
+        user: &user,
+        own_env: given
+            .env
+            .iter()
+            .map(|(name, value)| (name.into(), OsStr::from_bytes(value).into()))
+            .collect(),
+        directory: directory.as_deref(),
+        streams: theirs.each_ref().map(AsFd::as_fd),
+        has_terminal: given.terminal.is_some(),
+    });
+    let pid = pid.about(argv.first().copied().unwrap_or_default())?;
 
     let time_limit = given.time_limit.and_then(|it| Duration::try_from(it).ok()).filter(|it| !it.is_zero());
     let started = Arc::new(Started {
-        pid: Pid::from_child(&child),
+        pid,
         idempotency_key: request.idempotency_key,
         input: Monitor::new(streams.input.filter(|_| given.open_input || given.terminal.is_some())),
         has_terminal: given.terminal.is_some(),
@@ -74,7 +79,7 @@ pub fn spawn(service: &'static Service, request: ExecRequest) -> Result<(Arc<Sta
         end: OnceLock::new(),
         ended: Monitor::new(Some(ended.clone())),
         description: Process {
-            pid: child.id(),
+            pid: pid.as_raw_pid().unsigned_abs(),
             command: Some(given.clone()),
             start_time: Some(SystemTime::now().into()),
             exit: None,
@@ -89,28 +94,25 @@ pub fn resize(terminal: impl AsFd, size: TerminalSize) -> io::Result<()> {
     Ok(tcsetwinsize(terminal, size)?)
 }
 
-fn on_pipes(user: &User, has_input: bool) -> io::Result<(Streams, [Stdio; 3])> {
-    let split =
-        |ours: OwnedFd, theirs: OwnedFd| io::Result::Ok((own(ours)?, Stdio::from(give(theirs, user)?)));
+fn on_pipes(user: &User, has_input: bool) -> io::Result<(Streams, [OwnedFd; 3])> {
+    let split = |ours: OwnedFd, theirs: OwnedFd| io::Result::Ok((own(ours)?, give(theirs, user)?));
     let output = || io::pipe().and_then(|(reader, writer)| split(reader.into(), writer.into()));
     let ((ours_1, stdout), (ours_2, stderr)) = (output()?, output()?);
     let input =
         has_input.then(|| io::pipe().and_then(|(reader, writer)| split(writer.into(), reader.into())));
     let (input, stdin) = input.transpose()?.unzip();
-    Ok((
-        Streams { input, outputs: vec![ours_1, ours_2] },
-        [stdin.unwrap_or_else(Stdio::null), stdout, stderr],
-    ))
+    let stdin = stdin.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?;
+    Ok((Streams { input, outputs: vec![ours_1, ours_2] }, [stdin, stdout, stderr]))
 }
 
-fn on_terminal(user: &User, size: TerminalSize) -> io::Result<(Streams, [Stdio; 3])> {
+fn on_terminal(user: &User, size: TerminalSize) -> io::Result<(Streams, [OwnedFd; 3])> {
     let ours = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     unlockpt(&ours)?;
     resize(&ours, size)?;
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
     let theirs = give(rustix::fs::open(ptsname(&ours, [])?, flags, Mode::empty())?, user)?;
     let (ours, theirs) = (own(ours)?, [theirs.try_clone()?, theirs.try_clone()?, theirs]);
-    Ok((Streams { input: Some(ours.clone()), outputs: vec![ours] }, theirs.map(Stdio::from)))
+    Ok((Streams { input: Some(ours.clone()), outputs: vec![ours] }, theirs))
 }
 
 fn own(end: OwnedFd) -> io::Result<Arc<File>> {

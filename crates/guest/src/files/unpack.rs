@@ -1,13 +1,13 @@
 //! Unpacking a tar archive. The sandbox is what confines it: a link that is there already is followed.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
 use hibernal_guest::frame::LARGEST_DATA;
-use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::fs::{AtFlags, CWD, Mode, Timespec, Timestamps, mkfifoat, utimensat};
 use tar::{Archive, Entry, EntryType};
 
 use super::place::{Owner, Replacement, beside, make_directories, make_directory, make_parents};
@@ -18,7 +18,7 @@ struct Unpacker<'a> {
     owner: Option<Owner>,
     buffer: Vec<u8>,
     /// Filling a directory changes its time, so that is set last.
-    times: Vec<(PathBuf, SystemTime)>,
+    times: Vec<(PathBuf, u64)>,
     /// Known to exist, which spares most entries a look.
     last_parent: PathBuf,
 }
@@ -36,7 +36,7 @@ pub fn unpack(input: impl Read, root: &Path, owner: Option<Owner>) -> Result {
         unpacker.add(entry.map_err(malformed)?)?;
     }
     for (path, time) in unpacker.times {
-        File::open(&path).and_then(|directory| directory.set_modified(time)).about(&path)?;
+        set_time(&path, time).about(&path)?;
     }
     // The sender may still be writing the archive's padding.
     Ok(io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)?)
@@ -53,7 +53,7 @@ impl Unpacker<'_> {
             None => Owner { uid: header.uid()? as u32, gid: header.gid()? as u32 },
         };
         let (kind, mode) = (header.entry_type(), header.mode()?);
-        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(header.mtime()?.min(u32::MAX.into()));
+        let time = header.mtime()?.min(u32::MAX.into());
         if path.parent() != Some(&self.last_parent) {
             make_parents(&path, owner)?;
             self.last_parent = path.parent().unwrap_or(self.root).into();
@@ -73,14 +73,17 @@ impl Unpacker<'_> {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 self.add_file(&mut entry, &path, owner, mode, time).about(&path)
             }
-            EntryType::Symlink => replace(&path, |at| symlink(&target, at).and_then(|()| owner.claim(at))),
+            EntryType::Symlink => replace(&path, |at| {
+                symlink(&target, at)?;
+                owner.claim(at).and_then(|()| set_time(at, time))
+            }),
             EntryType::Link => {
                 let first = self.under_root(&target)?;
                 replace(&path, |at| fs::hard_link(&first, at))
             }
             EntryType::Fifo => replace(&path, |at| {
                 mkfifoat(CWD, at, Mode::from_raw_mode(mode & 0o777))?;
-                owner.claim(at)
+                owner.claim(at).and_then(|()| set_time(at, time))
             }),
             _ => {
                 Err(Code::InvalidArgument.because(format!("{path:?}: an actor cannot have a {kind:?} file")))
@@ -94,7 +97,7 @@ impl Unpacker<'_> {
         path: &Path,
         owner: Owner,
         mode: u32,
-        time: SystemTime,
+        time: u64,
     ) -> io::Result<()> {
         let (mut new, mut left) = (Replacement::of_entry(path, owner, mode)?, entry.size());
         while left > 0 {
@@ -103,7 +106,7 @@ impl Unpacker<'_> {
             new.write_all(piece)?;
             left -= piece.len() as u64;
         }
-        new.file().set_modified(time)?;
+        new.file().set_modified(UNIX_EPOCH + Duration::from_secs(time))?;
         new.commit()
     }
 
@@ -116,6 +119,16 @@ impl Unpacker<'_> {
         let parts = name.components().filter(|part| matches!(part, Component::Normal(_)));
         Ok(self.root.components().chain(parts).collect())
     }
+}
+
+fn set_time(path: &Path, seconds: u64) -> io::Result<()> {
+    let time = Timespec { tv_sec: seconds.cast_signed(), tv_nsec: 0 };
+    Ok(utimensat(
+        CWD,
+        path,
+        &Timestamps { last_access: time, last_modification: time },
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?)
 }
 
 fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> Result {

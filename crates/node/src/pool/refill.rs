@@ -119,9 +119,11 @@ impl Pool {
             Identity::golden(&launch.template).publish(&launch.template.definition, &sandbox)?;
             identity::introduce(&Default::default(), &sandbox)?;
             self.machine.trust.publish(&trust::bundle_files(&launch.template.definition), &sandbox)?;
+            sandbox.greet(&Default::default());
             // All of memory now, or it would load after the thaw, while a request waits.
             launch.start(&sandbox, memory, false).await.map_err(|crash| anyhow!(crash.message))?;
             launch.until_ready(&sandbox).await.map_err(|crash| anyhow!(crash.message))?;
+            sandbox.greeted().await?;
             sleep(SETTLING).await;
             sandbox.freeze().await?;
             anyhow::Ok(sandbox.discard_output()?)
