@@ -18,7 +18,8 @@ from rig.paths import IMAGES
 CONTROL = "substrate.ateapi.v1.Control"
 # Not for the installation's token. tests/security/test_identity.py calls it.
 EGRESS_ONLY = {"MintActorJwt"}
-NEED_NO_FIELD = {name for name in METHODS if name.startswith("List")} | {"RotateSnapshotKey", "SignIn"}
+LISTS = {name for name in METHODS if name.startswith("List")} - {"ListFiles", "ListProcesses"}
+NEED_NO_FIELD = LISTS | {"RotateSnapshotKey", "SignIn", "WatchActors"}
 
 
 def test_every_rpc_answers(start_server):
@@ -51,6 +52,7 @@ def test_every_rpc_answers(start_server):
     assert tag in api.ListTags().tags
     assert api.DeleteTag(tag=ref(tag)).metadata.uid == tag.metadata.uid
 
+    tour_workspace(api, space, template)
     tour_security(api, actor)
     assert api.RotateSnapshotKey().rewrapped > 0
     for runtime in api.ListRuntimes().runtimes:
@@ -69,6 +71,22 @@ def test_every_rpc_answers(start_server):
     assert api.DeleteActorTemplate(actor_template=ref(template)).metadata.uid == template.metadata.uid
     assert api.DeleteAtespace(atespace={"name": "tour"}).metadata.name == "tour"
     assert api.called == METHODS.keys() - EGRESS_ONLY
+
+
+def tour_workspace(api, space, template):
+    """What these calls bring about is in tests/workspace."""
+    labels = {"tour": "yes"}
+    actor = space.launch(template, labels=labels)
+    actor.call_each()
+    assert api.ListUsage(**actor.ref).actors[0].memory_bytes > 0
+    assert list(api.StreamEvents(actor=actor.ref)) == []
+    assert next(api.WatchActors(**actor.ref)).actor.metadata.uid == actor.uid
+
+    another = {"metadata": space.named(""), "actor_template": ref(template), "labels": labels}
+    assert [it.code for it in api.LaunchActors(actors=[{"actor": another}])] == [0]
+    both = {"atespace": space.name, "selector": {"match_labels": labels}}
+    assert [it.code for it in api.MoveActors(**both, actor_template=ref(template))] == [0, 0]
+    assert [it.code for it in api.DeleteActors(**both)] == [0, 0]
 
 
 def tour_security(api, actor):
@@ -132,7 +150,7 @@ def test_credentials_are_private(server):
 
 def test_reflection_describes_the_api(api):
     database = ProtoReflectionDescriptorDatabase(api.channel)
-    assert {CONTROL, "hibernal.v1.Hibernal"} <= set(database.get_services())
+    assert {CONTROL, "hibernal.v1.Hibernal", "hibernal.v1.Workspace"} <= set(database.get_services())
     control = DescriptorPool(database).FindServiceByName(CONTROL)
     assert len(control.methods) == 42
     assert control.methods_by_name["ResumeActor"].output_type.fields_by_name["resumed"].number == 2

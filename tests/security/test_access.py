@@ -189,6 +189,9 @@ def test_another_atespaces_template_needs_viewer_there(server, space, user):
     own, theirs = space.template(golden=False), library.template(golden=False)
     bind(space, editor=[user.name])
 
+    nameless = {"metadata": space.named(""), "actor_template": ref(theirs)}
+    nobody = {"atespace": space.name, "selector": {"match_labels": {"gone": "yes"}}}
+
     def uses():
         spec = {"metadata": space.named(unique("actor")), "actor_template": ref(theirs)}
         record = space.actor(own).get()
@@ -199,6 +202,9 @@ def test_another_atespaces_template_needs_viewer_there(server, space, user):
             outcome(user.api.UpdateActor, actor=record),
             outcome(user.api.CreateActor, actor=spec),
             outcome(user.api.legacy.CreateActor, actor=spec | {"metadata": space.named(unique("actor"))}),
+            outcome(user.api.LaunchActor, actor=nameless),
+            outcome(list, user.api.LaunchActors(actors=[{"actor": nameless}])),
+            outcome(list, user.api.MoveActors(**nobody, actor_template=ref(theirs))),
         }
 
     assert uses() == {"PERMISSION_DENIED"}
@@ -224,9 +230,36 @@ def test_a_source_tag_needs_editor_where_it_is_but_a_golden_tag_does_not(server,
     for package in (user.api, user.api.legacy):
         with refused("PERMISSION_DENIED"):
             create(package, source_tag=ref(tag))
+    from_tag = {"metadata": space.named(""), "source_tag": ref(tag)}
+    with refused("PERMISSION_DENIED"):
+        user.api.LaunchActor(actor=from_tag)
+    with refused("PERMISSION_DENIED"):
+        list(user.api.LaunchActors(actors=[{"actor": from_tag}]))
     bind(library, editor=[user.name])
+    assert user.api.LaunchActor(actor=from_tag).source_tag.name == tag.metadata.name
     assert create(user.api, source_tag=ref(tag)).source_tag.name == tag.metadata.name
     library.empty()
+
+
+def test_a_batch_needs_editor_in_every_atespace_that_it_names(server, space, user):
+    other = Atespace(server)
+    bind(space, editor=[user.name])
+    bind(server.shared, viewer=[user.name])
+    template = ref(server.shell_template)
+    batch = [{"actor": {"metadata": it.named(""), "actor_template": template}} for it in (space, other)]
+    with refused("PERMISSION_DENIED"):
+        list(user.api.LaunchActors(actors=batch))
+    assert not server.api.ListActors(atespace=other.name).actors
+
+
+def test_a_stream_of_requests_stays_with_the_actor_that_it_first_named(server, space, user):
+    own, theirs = space.launch(), Atespace(server).launch()
+    bind(space, editor=[user.name])
+    first = {"actor": own.ref, "path": b"/data/file"}
+    switched = {"actor": theirs.ref, "path": b"/data/file", "data": b"text", "last": True}
+    assert outcome(user.api.WriteFile, first, switched) in ("OK", "INVALID_ARGUMENT")
+    assert theirs.files("/data") == {}
+    theirs.delete()
 
 
 # The server's own tokens

@@ -26,6 +26,7 @@ from rig.api import LEGACY_METHODS, METHODS, path_of
 from rig.atespace import Atespace, unique
 from rig.certificates import Authority
 from rig.oidc_stand_in import OidcStandIn, authentication_flags
+from rig.workspace import sample_calls
 
 # Those who have at least a role. Each call below is about the atespace `home`.
 GLOBAL_OWNERS = {"installation", "bootstrap owner", "global owner"}
@@ -60,6 +61,7 @@ WORKER = {
     "worker_pod_uid": STALE["uid"],
 }
 STALE_POLICY = access_policy({"name": "default"} | STALE)
+NOBODY = {"atespace": "home", "selector": {"match_labels": {"gone": "yes"}}}
 JWT_KEY = {"pool": "KEY_POOL_JWT", "id": "gone"}
 UNKNOWN_FIELD = b"\x98\x06\x01"
 
@@ -158,6 +160,16 @@ TABLE = [
     row("DemoteActor", EDITORS, "NOT_FOUND", actor=GONE, tier="TIER_LOCAL"),
     row("HoldActor", EDITORS, "NOT_FOUND", actor=GONE, name="hold", duration={"seconds": 1}),
     row("PreviewTemplateChange", VIEWERS, "OK", actor=REAL, actor_template=REAL),
+    row("LaunchActor", EDITORS, "ALREADY_EXISTS", actor=ACTOR),
+    row("LaunchActors", EDITORS, "OK", actors=[{"actor": ACTOR}]),
+    row("DeleteActors", EDITORS, "OK", **NOBODY),
+    row("MoveActors", EDITORS, "OK", **NOBODY, actor_template=REAL),
+    # A watch that is accepted never ends.
+    row("WatchActors", VIEWERS, "OUT_OF_RANGE", atespace="home", after_revision=1 << 60),
+    row("WatchActors", GLOBAL_VIEWERS, "OUT_OF_RANGE", after_revision=1 << 60),
+    row("StreamEvents", VIEWERS, "OK", actor=REAL),
+    row("ListUsage", VIEWERS, "OK", atespace="home"),
+    row("ListUsage", GLOBAL_VIEWERS, "OK"),
     row("RotateSnapshotKey", GLOBAL_OWNERS, "OK"),
     row("ListRuntimes", GLOBAL_VIEWERS, "OK"),
     row("RetireRuntime", GLOBAL_OWNERS, "NOT_FOUND", name=f"runsc-{'0' * 16}"),
@@ -179,6 +191,7 @@ TABLE = [
     row("AddSigningKey", GLOBAL_OWNERS, "OK", pool="KEY_POOL_JWT"),
     row("ActivateSigningKey", GLOBAL_OWNERS, "NOT_FOUND", **JWT_KEY),
     row("RemoveSigningKey", GLOBAL_OWNERS, "NOT_FOUND", **JWT_KEY),
+    *(row(rpc, EDITORS, "NOT_FOUND", actor=GONE, **fields) for rpc, fields in sample_calls(pid=2).items()),
     # The older package
     row("ateapi.CreateAtespace", GLOBAL_OWNERS, "ALREADY_EXISTS", atespace={"metadata": HOME}),
     row("ateapi.GetActor", VIEWERS, "OK", actor=REAL),
