@@ -64,16 +64,15 @@ def test_a_schedule_rings_again_and_its_runs_never_overlap(server, space):
 
 
 def test_an_alarm_that_is_moved_or_removed_does_not_ring(server, space):
-    due = after(1.5)
-    moved, removed, witness = (
-        space.actor(
-            server.guest_template, alarms=[{"name": "a", "time": due, "action": "ALARM_ACTION_DELETE"}]
-        )
-        for _ in range(3)
-    )
-    moved.update(alarms=[{"name": "a", "time": after(3600), "action": "ALARM_ACTION_DELETE"}])
-    removed.update(alarms=[])
-    until(lambda: outcome(witness.get) == "NOT_FOUND", "the time to come")
+    def change_in_time():
+        due = after(1)
+        actors = [space.actor(server.guest_template, alarms=[{"name": "a", "time": due}]) for _ in range(3)]
+        actors[0].update(alarms=[{"name": "a", "time": after(3600)}])
+        actors[1].update(alarms=[])
+        return after(0) < due and actors
+
+    moved, removed, witness = until(change_in_time, "the updates to come before the time")
+    witness.wait_for("RUNNING")
     assert (moved.state, removed.state) == ("SUSPENDED", "SUSPENDED")
 
 
@@ -117,9 +116,9 @@ def test_alarms_outlast_the_server_and_a_missed_one_rings_late(apart):
         template, alarms=[{"name": "a", "cron": EVERY_SECOND, "command": note("/data/rings")}]
     )
     ticking.wait_for("RUNNING")
-    missed = apart.actor(template, alarms=[{"name": "a", "time": after(2), "command": note("/data/rings")}])
+    missed = apart.actor(template, alarms=[{"name": "a", "time": after(1), "command": note("/data/rings")}])
     server.kill()
-    time.sleep(3)
+    time.sleep(2)
     restarted = time.time()
     server.start()
 

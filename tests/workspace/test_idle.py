@@ -92,7 +92,7 @@ def test_usage_follows_what_running_actors_do_and_wakes_none(api, space):
     [before] = api.ListUsage(atespace=space.name).actors
     assert (before.actor.name, before.limits.memory_bytes) == (actor.name, 512 * MIB)
     assert before.time.seconds == pytest.approx(time.time(), abs=60)
-    actor.run("head -c 32m /dev/zero | tr '\\0' x | tee /dev/shm/memory >/data/disk; sync")
+    actor.run("for file in /dev/shm/memory /data/disk; do dd if=/dev/zero of=$file bs=1M count=32; done")
 
     def grown():
         [now] = api.ListUsage(**actor.ref).actors

@@ -225,7 +225,7 @@ def test_a_job_completes_with_its_status_and_keeps_its_results(space):
 
 
 def test_a_job_goes_on_across_a_suspend_and_in_a_fork(space):
-    script = "until [ -e /data/status ]; do sleep 0.02; done; exit $(cat /data/status)"
+    script = "until [ -s /data/status ]; do sleep 0.02; done; exit $(cat /data/status)"
     actor = space.launch(job_template(space, job(space, script), space.guest(name="side")))
     actor.suspend_to("LOCAL")
     assert not actor.status.HasField("completion")

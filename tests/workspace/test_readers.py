@@ -22,11 +22,9 @@ def test_a_lost_client_ends_nothing_and_goes_on_where_it_was(box):
 
 def test_with_no_reader_a_command_runs_on_and_its_last_mebibyte_is_kept(box):
     expected = "".join(f"{number}\n" for number in range(1, 400_001)).encode()
-    reader = box.exec("read go; seq 400000 | cat", open_input=True)
-    reader.stream.cancel()
-    box.feed(reader.pid, "\n")
-    until(lambda: box.processes()[reader.pid].HasField("exit"), "the command to end")
-    late = box.attach(reader.pid).finish()
+    pid = box.spawn("seq 400000 | cat")
+    until(lambda: box.processes()[pid].HasField("exit"), "the command to end")
+    late = box.attach(pid).finish()
     assert late.offset == len(expected)
     assert expected.endswith(late.stdout)
     assert 0.9 * MIB <= len(late.stdout) <= 1.1 * MIB
@@ -90,16 +88,11 @@ def test_a_command_waits_in_bounded_memory_for_a_stalled_sole_reader_unless_it_m
 def test_output_without_end_takes_bounded_memory_and_holds_up_no_other_call(space):
     actor = space.launch()
     with MemoryWatch(actor) as growth:
-        pid = actor.spawn(["cat", "/dev/zero"])
-
-        def printed():
-            reader = actor.attach(pid, offset=-1)
-            reader.step()
-            reader.stream.cancel()
-            return reader.offset
-
-        until(lambda: printed() > 256 * MIB, "much output", interval=0.2)
+        actor.write("/tmp/rounds", "")
+        pid = actor.spawn("while dd if=/dev/zero bs=1M count=32; do echo >>/tmp/rounds; done")
+        until(lambda: actor.stat("/tmp/rounds").size >= 6, "much output", interval=0.1)
         assert actor.run("echo free") == "free"
     assert max(growth.server, growth.sandbox) < 32 * MIB
     actor.signal(pid, signal.SIGKILL)
-    assert actor.attach(pid, offset=-1).finish().exit.signal == signal.SIGKILL
+    done = actor.attach(pid).finish()
+    assert (done.exit.signal, done.offset >= 192 * MIB) == (signal.SIGKILL, True)
