@@ -298,3 +298,21 @@ pub trait Node: Send + Sync + 'static {
 
     fn logs(&self, actor: &ActorId, request: hibernal::StreamLogsRequest) -> BoxStream<hibernal::LogBatch>;
 }
+
+/// Marks a RESOURCE_EXHAUSTED that no other actor's going would end.
+#[derive(Debug, thiserror::Error)]
+#[error("it would not fit even alone")]
+pub struct NeverFits;
+
+impl NeverFits {
+    pub fn mark(mut refusal: Status, applies: bool) -> Status {
+        if applies {
+            refusal.set_source(std::sync::Arc::new(Self));
+        }
+        refusal
+    }
+
+    pub fn is_on(refusal: &Status) -> bool {
+        std::error::Error::source(refusal).is_some_and(|source| source.is::<Self>())
+    }
+}

@@ -1,59 +1,68 @@
 //! Ringing an actor's alarms. Each is acted on first and then struck off, so a crash repeats it.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::TryStreamExt;
-use hibernal_api::ate::{ActorState, Alarm, AlarmAction, SuspendOptions};
+use hibernal_api::ate::{ActorState, Alarm, AlarmAction, ObjectRef, SuspendOptions};
 use hibernal_api::hibernal::{Command, ExecRequest};
 use hibernal_api::node::{GuestCall, Span};
 use hibernal_store::{ActorRecord, Record};
 use prost::Message;
 use tokio::time::timeout;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::errors::Result;
 use crate::locks::{Lock, Taker};
 use crate::{Control, lifecycle};
 
 /// The actor's lock is held meanwhile, and its guest may never answer.
-const START_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_DELAY: Duration = Duration::from_secs(10);
 
 impl Control {
-    /// After an error, it is rung again.
     pub(crate) async fn ring(self: &Arc<Self>, lock: Lock, actor: ActorRecord, alarm: Alarm) -> Result<()> {
         let name = actor.reference();
-        match alarm.action() {
-            AlarmAction::Delete => self.remove_actor(&actor).await.map(|_| self.collector.hurry()),
+        let rung = match alarm.action() {
+            AlarmAction::Delete => return self.remove_actor(&actor).await.map(|_| self.collector.hurry()),
             AlarmAction::Suspend => {
-                let mut actor = self.settle(actor).await?;
-                if actor.state() == ActorState::Running {
-                    actor = self
-                        .save_and_stop(&actor, SuspendOptions { mode: 0, fidelity: alarm.fidelity })
-                        .await?;
+                let options = SuspendOptions { mode: 0, fidelity: alarm.fidelity };
+                async {
+                    self.suspend_locked(lock, self.settle(actor).await?, Taker::Housekeeping, options).await
                 }
-                self.strike(&actor, &alarm).await
+                .await
             }
             AlarmAction::Wake | AlarmAction::Unspecified => {
                 drop(lock);
-                let (_lock, actor) = match self.lock_awake(&name, Taker::Housekeeping).await {
-                    Ok((lock, actor, _)) => (lock, actor),
-                    Err(passing) if matches!(passing.code(), Code::ResourceExhausted | Code::Unavailable) => {
-                        return Err(passing);
-                    }
-                    Err(lasting) => {
-                        warn(&actor, &alarm, &lasting);
-                        self.lock(&name, Taker::Housekeeping).await?
-                    }
+                let (lock, actor, _) = match self.lock_awake(&name, Taker::Housekeeping).await {
+                    Ok(awake) => awake,
+                    Err(failure) => return self.give_up_or_put_off(&name, &alarm, &failure).await,
                 };
-                if actor.state() == ActorState::Running && actor.actor.alarms.contains(&alarm) {
+                if actor.actor.alarms.contains(&alarm) {
                     self.start_command(&actor, &alarm)
                         .await
-                        .unwrap_or_else(|error| warn(&actor, &alarm, &error));
+                        .unwrap_or_else(|error| warn(&name, &alarm, &error));
                 }
-                self.strike(&actor, &alarm).await
+                Ok((lock, actor))
             }
+        };
+        match rung {
+            Ok((_lock, actor)) => self.reset(&actor, &alarm, next_time(&alarm)).await,
+            Err(failure) => self.give_up_or_put_off(&name, &alarm, &failure).await,
         }
+    }
+
+    /// One that stayed due would keep every later alarm from ringing, and its actor from being recovered.
+    async fn give_up_or_put_off(&self, name: &ObjectRef, alarm: &Alarm, failure: &Status) -> Result<()> {
+        warn(name, alarm, failure);
+        let (_lock, actor) = self.lock(name, Taker::Housekeeping).await?;
+        let is_hopeless = actor.state() == ActorState::Crashed && !actor.will_recover();
+        self.reset(
+            &actor,
+            alarm,
+            if is_hopeless { next_time(alarm) } else { Some(SystemTime::now() + RETRY_DELAY) },
+        )
+        .await
     }
 
     async fn start_command(&self, actor: &ActorRecord, alarm: &Alarm) -> Result<()> {
@@ -75,8 +84,8 @@ impl Control {
         started.await.map_err(|_| Status::deadline_exceeded("its guest did not answer"))?.map(drop)
     }
 
-    async fn strike(&self, actor: &ActorRecord, rung: &Alarm) -> Result<()> {
-        let next = (!rung.cron.is_empty()).then(|| rung.next_after(SystemTime::now()).ok()).flatten();
+    /// With no time, it is removed.
+    async fn reset(&self, actor: &ActorRecord, rung: &Alarm, next: Option<SystemTime>) -> Result<()> {
         let strike = |actor: &mut ActorRecord| {
             actor.actor.alarms.retain_mut(|alarm| {
                 if alarm == rung {
@@ -98,8 +107,11 @@ pub fn keep_times(new: &mut [Alarm], old: &[Alarm]) {
     }
 }
 
-fn warn(actor: &ActorRecord, alarm: &Alarm, error: &Status) {
-    let name = actor.reference();
+fn next_time(alarm: &Alarm) -> Option<SystemTime> {
+    (!alarm.cron.is_empty()).then(|| alarm.next_after(SystemTime::now()).ok()).flatten()
+}
+
+fn warn(name: &ObjectRef, alarm: &Alarm, error: &Status) {
     tracing::warn!(
         "alarm {} of actor {}/{} failed: {}",
         alarm.name,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use hibernal_api::ate::{ActorState, EgressPolicy, Tag};
 use hibernal_api::hibernal::{ActorResult, LaunchActorRequest};
+use hibernal_api::node::NeverFits;
 use hibernal_api::weak_map::WeakMap;
 use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use prost::Message;
@@ -139,7 +140,7 @@ impl Control {
             let vacancy = self.launches.vacancy.notified();
             if !self.node.is_short_of_memory() {
                 match attempt().await {
-                    Err(full) if full.code() == Code::ResourceExhausted => {}
+                    Err(full) if full.code() == Code::ResourceExhausted && !NeverFits::is_on(&full) => {}
                     outcome => return outcome,
                 }
             }

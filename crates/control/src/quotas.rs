@@ -4,6 +4,7 @@
 use hibernal_api::ate::{Atespace, ObjectRef, Quota};
 use hibernal_api::cached::{BRIEFLY, Cached};
 use hibernal_api::hibernal::QuotaStatus;
+use hibernal_api::node::NeverFits;
 use hibernal_api::weak_map::WeakMap;
 use hibernal_store::Record;
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -54,9 +55,12 @@ impl Control {
         let check = |what: &str, used: i64, more: i64, limit: i64, fix: &str| match used.saturating_add(more)
             > limit
         {
-            true => Err(Status::resource_exhausted(format!(
-                "atespace {atespace} uses {used} of its quota of {limit} {what}; {fix}, or have the quota raised"
-            ))),
+            true => Err(NeverFits::mark(
+                Status::resource_exhausted(format!(
+                    "atespace {atespace} uses {used} of its quota of {limit} {what}; {fix}, or have the quota raised"
+                )),
+                more > limit,
+            )),
             false => Ok(()),
         };
         match demand {

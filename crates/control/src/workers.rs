@@ -1,6 +1,7 @@
 //! Workers and placement. Only the built-in worker has a node behind it, so only it is given actors.
 
 use hibernal_api::ate::{self, DeleteOptions, ObjectRef, ResourceMetadata, Worker, WorkerState};
+use hibernal_api::node::NeverFits;
 use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use tonic::Status;
 
@@ -52,9 +53,10 @@ impl Control {
             wanted.find(|(key, value)| !worker.labels.is_empty() && worker.labels.get(*key) != Some(value));
         match (state(&worker), unmatched) {
             (WorkerState::Active, None) => Ok(worker),
-            (WorkerState::Active, Some((key, value))) => {
-                Err(Status::resource_exhausted(format!("no worker has the label {key}={value}")))
-            }
+            (WorkerState::Active, Some((key, value))) => Err(NeverFits::mark(
+                Status::resource_exhausted(format!("no worker has the label {key}={value}")),
+                true,
+            )),
             (state, _) => {
                 Err(Status::resource_exhausted(format!("the only worker is {}", state.as_str_name())))
             }

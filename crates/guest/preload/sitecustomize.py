@@ -22,7 +22,7 @@ def cover(address):
         auxv = file.read()
     # Applications may patch these modules later.
     socket, getpid, urandom, real_pause = _socket.socket, os.getpid, os.urandom, _signal.pause
-    wakes = [0]
+    signals, is_reseeding = [0], [False]
 
     def enrol():
         # type: () -> None
@@ -37,9 +37,17 @@ def cover(address):
         except Exception:
             pass
 
+    def reseed_numpy(module):
+        # type: (ModuleType) -> None
+        # The code that this handler interrupted may hold the lock, and then seeding would never return.
+        lock = module.mtrand._rand._bit_generator.lock
+        if lock.acquire(timeout=1):
+            lock.release()
+            module.seed()
+
     reseeders = {
         "random": lambda it: it._inst.seed(),
-        "numpy.random": lambda it: it.seed(),
+        "numpy.random": reseed_numpy,
         "_ssl": lambda it: it.RAND_add(urandom(48), 48),
         # Its wheels have an OpenSSL of their own, which moved in release 41.
         "cryptography.hazmat.bindings._rust": lambda it: it._openssl.lib.RAND_add(urandom(48), 48, 48),
@@ -48,21 +56,28 @@ def cover(address):
 
     def reseed(*_):
         # type: (*object) -> None
-        wakes[0] += 1
-        for name, reseeder in reseeders.items():
-            try:
-                reseeder(sys.modules[name])
-            except Exception:
-                # Not loaded, or only half.
-                pass
-        enrol()
+        signals[0] += 1
+        # The guest repeats its signal until it hears back, and handlers nest.
+        if is_reseeding[0]:
+            return
+        is_reseeding[0] = True
+        try:
+            for name, reseeder in reseeders.items():
+                try:
+                    reseeder(sys.modules[name])
+                except Exception:
+                    # Not loaded, or only half.
+                    pass
+            enrol()
+        finally:
+            is_reseeding[0] = False
 
     def pause():
         # type: () -> None
         """Waits for a signal. Many programs exit when this returns, so a clone's wake does not count."""
         before = None
-        while before != wakes[0]:
-            before = wakes[0]
+        while before != signals[0]:
+            before = signals[0]
             real_pause()
 
     _signal.signal(_signal.SIGURG, reseed)

@@ -5,7 +5,7 @@
 //! pid, a space and its `/proc/self/auxv`, whose random addresses tell it from any later program with
 //! that pid.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, ErrorKind};
@@ -27,9 +27,12 @@ const OPT_OUT: &str = "HIBERNAL_RESEED";
 const SOCKET_VARIABLE: &str = "HIBERNAL_RESEED_SOCKET";
 
 /// Spent only on a process whose main thread does not come back to the interpreter.
-const PATIENCE: Duration = Duration::from_secs(1);
-/// How often to look whether those awaited are still there.
-const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A lone thread runs its handler before any more of its program, whether or not anyone waits.
+const PATIENCE_WITH_ONE_THREAD: Duration = Duration::from_millis(50);
+/// A signal is lost on a thread that is about to block, as each is just after a restore: Python only notes
+/// it, and sleeps. So it is sent again after this much silence.
+const REPEAT: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 /// More than the socket can hold, yet an end to reading under a flood.
 const BATCH: usize = 4096;
 
@@ -85,17 +88,21 @@ pub fn add_preloads(env: &mut BTreeMap<OsString, OsString>) {
 impl Reseeder {
     /// Returns once no enrolled process can draw from its old state, or after [`PATIENCE`].
     pub fn reseed_all(&self) {
-        let deadline = Instant::now() + PATIENCE;
+        let began = Instant::now();
         let mut roll = self.0.roll();
         roll.receive(&self.0.socket, |_| {});
         roll.prune();
-        let signalled = roll.members.keys().copied().filter(|&pid| kill_process(pid, Signal::URG).is_ok());
-        let mut awaited: HashSet<Pid> = signalled.filter(|&pid| has_other_threads(pid)).collect();
-        while !awaited.is_empty() && Instant::now() < deadline {
-            if self.0.wait_for_datagram(Some(&RECHECK)) {
+        let signal = |pid| kill_process(pid, Signal::URG).is_ok();
+        let mut awaited = roll.members.clone();
+        awaited.retain(|&pid, _| signal(pid));
+        while !awaited.is_empty() && began.elapsed() < PATIENCE {
+            if self.0.wait_for_datagram(Some(&REPEAT)) {
                 roll.receive(&self.0.socket, |pid| _ = awaited.remove(&pid));
             } else {
-                awaited.retain(|&pid| roll.members.get(&pid).is_some_and(|&program| runs(pid, program)));
+                let is_early = began.elapsed() < PATIENCE_WITH_ONE_THREAD;
+                awaited.retain(|&pid, &mut program| {
+                    runs(pid, program) && (is_early || has_other_threads(pid)) && signal(pid)
+                });
             }
         }
     }
@@ -158,7 +165,6 @@ fn runs(pid: Pid, program: u64) -> bool {
     }
 }
 
-/// A lone thread runs its handler before any more of its program, so nobody need wait for it.
 fn has_other_threads(pid: Pid) -> bool {
     let status = fs::read(format!("/proc/{}/status", pid.as_raw_pid()));
     status.is_ok_and(|it| !String::from_utf8_lossy(&it).contains("\nThreads:\t1\n"))

@@ -75,6 +75,7 @@ impl Running {
             }
             if !self.had_completed.load(Ordering::Relaxed) {
                 self.recorder.tell(format_args!("completed with code {code}"));
+                let _ = self.notebook.change(|note| note.exit_code = Some(code));
                 let _ = events.send((self.actor.clone(), Event::Completed));
             }
             std::future::pending().await
@@ -107,7 +108,7 @@ impl Running {
             },
             crash: self.crash.get().cloned(),
             holds: self.notebook.holds(),
-            exit_code: self.sandbox.exit_code(),
+            exit_code: self.sandbox.exit_code().or_else(|| self.notebook.read(|note| note.exit_code)),
             had_completed: self.had_completed.load(Ordering::Relaxed),
         }
     }

@@ -36,6 +36,8 @@ pub struct Note {
     pub holds: BTreeMap<String, SystemTime>,
     #[serde(default)]
     pub trust_bundles: Vec<BundleFile>,
+    /// Its job's. A guest that was paused for the suspend that follows cannot tell it again.
+    pub exit_code: Option<i32>,
 }
 
 /// A note that is kept with its sandbox from when the instance is running until it is stopped.

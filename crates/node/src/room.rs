@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use hibernal_api::node::NeverFits;
 use parking_lot::Mutex;
 use tonic::Status;
 
@@ -31,7 +32,10 @@ impl Room {
         } else {
             return Ok(seat);
         };
-        Err(Status::resource_exhausted(format!("{full}; suspend some")))
+        Err(NeverFits::mark(
+            Status::resource_exhausted(format!("{full}; suspend some")),
+            bytes > self.most_bytes,
+        ))
     }
 
     /// For an actor that is running already, whether or not there is room.

@@ -61,6 +61,7 @@ impl LocalNode {
             fetched_bytes: launch.map_or(0, |launch| launch.fetched_bytes()),
             time: SystemTime::now(),
             is_held: false,
+            exit_code: None,
             holds: Default::default(),
             trust_bundles: trust::bundle_files(&template.definition),
         };

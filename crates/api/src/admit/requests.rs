@@ -158,7 +158,7 @@ rules! {
             actor::alarms(&at, &mut clone.alarms)?;
         }
         // The handler sees only `clones`.
-        request.clones.extend(request.names.drain(..).map(|name| hibernal::Clone { name, ..Default::default() }));
+        request.clones.splice(..0, request.names.drain(..).map(|name| hibernal::Clone { name, ..Default::default() }));
         clones.distinct("name", request.clones.iter().map(|clone| &clone.name))
     }
     hibernal::DemoteActorRequest => |request, _| {

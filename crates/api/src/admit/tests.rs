@@ -219,7 +219,7 @@ fn a_tag_needs_a_scope_and_an_actor_beside_it() {
         let status = Some(ate::TagStatus::default());
         Some(ate::Tag { metadata: metadata("demo", "", 0), status, scope: scope.into(), source_actor })
     };
-    let create = |scope, source| ate::CreateTagRequest { tag: tag(scope, source) };
+    let create = |scope, source| ate::CreateTagRequest { tag: tag(scope, source), ..Default::default() };
     let (published, source) = (ate::TagScope::Published, reference("demo", "a"));
     assert_eq!(plainly(create(published, source.clone())).unwrap().tag.unwrap().status, None);
     assert_refused(create(ate::TagScope::Unspecified, source.clone()), "tag.scope", "required");
@@ -237,7 +237,7 @@ fn snapshot_and_tier_requests_are_bounded() {
     assert_eq!(checkpoint.mode(), ate::DurabilityMode::Asynchronous);
     assert_refused(hibernal::RollBackActorRequest { actor: actor(), generation: 0 }, "generation", "above 0");
 
-    let fork = |names| hibernal::ForkActorRequest { actor: actor(), names };
+    let fork = |names| hibernal::ForkActorRequest { actor: actor(), names, ..Default::default() };
     let numbered = |count| (0..count).map(|number| format!("c{number}")).collect();
     plainly(fork(numbered(1000))).unwrap();
     assert_refused(fork(numbered(0)), "names", "1 to 1000");
@@ -270,6 +270,8 @@ fn snapshot_and_tier_requests_are_bounded() {
 #[test]
 fn options_are_bounded() {
     let list = |page_size| ate::ListActorsRequest {
+        selector: None,
+        uid: String::new(),
         atespace: String::new(),
         options: Some(ate::ListOptions { page_size, ..Default::default() }),
     };

@@ -73,21 +73,21 @@ macro_rules! relay {
 relay! {
     exec "Exec" one(ExecRequest: ExecRequest) -> all(BoxStream<ProcessEvent>), Lasting;
     attach "Attach" one(AttachRequest: AttachRequest) -> all(BoxStream<ProcessEvent>), Lasting;
-    send_input "SendInput" many(Streaming<SendInputRequest>: SendInputRequest) -> last(()), Lasting;
-    signal "Signal" one(SignalRequest: SignalRequest) -> last(()), Brief;
-    resize "Resize" one(ResizeRequest: ResizeRequest) -> last(()), Brief;
+    send_input "SendInput" many(Streaming<SendInputRequest>: SendInputRequest) -> only(()), Lasting;
+    signal "Signal" one(SignalRequest: SignalRequest) -> only(()), Brief;
+    resize "Resize" one(ResizeRequest: ResizeRequest) -> only(()), Brief;
     list_processes "ListProcesses" one(ListProcessesRequest: ListProcessesRequest) -> all(BoxStream<Process>), Brief;
 
     read_file "ReadFile" one(ReadFileRequest: ReadFileRequest) -> all(BoxStream<Chunk>), Brief;
-    write_file "WriteFile" many(Streaming<WriteFileRequest>: WriteFileRequest) -> last(FileInfo), Brief;
-    stat_file "StatFile" one(StatFileRequest: StatFileRequest) -> last(FileInfo), Brief;
+    write_file "WriteFile" many(Streaming<WriteFileRequest>: WriteFileRequest) -> only(FileInfo), Brief;
+    stat_file "StatFile" one(StatFileRequest: StatFileRequest) -> only(FileInfo), Brief;
     list_files "ListFiles" one(ListFilesRequest: ListFilesRequest) -> all(BoxStream<FileList>), Brief;
-    make_directory "MakeDirectory" one(MakeDirectoryRequest: MakeDirectoryRequest) -> last(FileInfo), Brief;
-    move_file "MoveFile" one(MoveFileRequest: MoveFileRequest) -> last(FileInfo), Brief;
-    remove_file "RemoveFile" one(RemoveFileRequest: RemoveFileRequest) -> last(()), Brief;
+    make_directory "MakeDirectory" one(MakeDirectoryRequest: MakeDirectoryRequest) -> only(FileInfo), Brief;
+    move_file "MoveFile" one(MoveFileRequest: MoveFileRequest) -> only(FileInfo), Brief;
+    remove_file "RemoveFile" one(RemoveFileRequest: RemoveFileRequest) -> only(()), Brief;
     watch_files "WatchFiles" one(WatchFilesRequest: WatchFilesRequest) -> all(BoxStream<FileChanges>), Watching;
     read_archive "ReadArchive" one(ReadArchiveRequest: ReadArchiveRequest) -> all(BoxStream<Chunk>), Brief;
-    write_archive "WriteArchive" many(Streaming<WriteArchiveRequest>: WriteArchiveRequest) -> last(()), Brief;
+    write_archive "WriteArchive" many(Streaming<WriteArchiveRequest>: WriteArchiveRequest) -> only(()), Brief;
 
     forward_port "ForwardPort" many(Streaming<ForwardPortRequest>: ForwardPortRequest) -> all(BoxStream<Chunk>), Lasting;
 }
@@ -144,10 +144,18 @@ impl Api {
 }
 
 async fn all<R: Message + Default + 'static>(replies: BoxStream<Bytes>) -> Result<BoxStream<R>> {
-    let decode = |reply| R::decode(reply).map_err(|_| Status::internal("the actor's guest talks nonsense"));
+    let decode = |reply| R::decode(reply).map_err(|_| nonsense());
     Ok(replies.map(move |reply| reply.and_then(decode)).boxed())
 }
 
-async fn last<R: Message + Default + 'static>(replies: BoxStream<Bytes>) -> Result<R> {
-    all(replies).await?.try_fold(R::default(), async |_, reply| Ok(reply)).await
+async fn only<R: Message + Default + 'static>(replies: BoxStream<Bytes>) -> Result<R> {
+    let mut replies = all(replies).await?.fuse();
+    match (replies.try_next().await?, replies.try_next().await?) {
+        (Some(reply), None) => Ok(reply),
+        _ => Err(nonsense()),
+    }
+}
+
+fn nonsense() -> Status {
+    Status::internal("the actor's guest talks nonsense")
 }

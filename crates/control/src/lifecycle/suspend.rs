@@ -11,7 +11,7 @@ use tonic::{Code, Status};
 use super::save::capped;
 use super::{id, leave_worker, note_completion};
 use crate::errors::{Result, wrong_state};
-use crate::locks::Taker;
+use crate::locks::{Lock, Taker};
 use crate::{Control, saves_at_once};
 
 impl Control {
@@ -22,21 +22,32 @@ impl Control {
         options: SuspendOptions,
     ) -> Result<ActorRecord> {
         let (lock, actor) = self.lock_settled(name, taker).await?;
+        Ok(self.suspend_locked(lock, actor, taker, options).await?.1)
+    }
+
+    /// For a settled actor.
+    pub(crate) async fn suspend_locked(
+        self: &Arc<Self>,
+        mut lock: Lock,
+        mut actor: ActorRecord,
+        taker: Taker,
+        options: SuspendOptions,
+    ) -> Result<(Lock, ActorRecord)> {
         let keeps_too_much =
             actor.snapshot().is_some_and(|it| capped(it.fidelity(), options.fidelity()) != it.fidelity());
-        match actor.state() {
-            ActorState::Running => self.save_and_stop(&actor, options).await,
-            ActorState::Suspended if keeps_too_much => {
-                drop(lock);
-                let (_lock, actor, _) = self.lock_awake(name, taker).await?;
-                self.save_and_stop(&actor, options).await
-            }
-            ActorState::Suspended if options.mode() == DurabilityMode::Synchronous => {
-                self.upload_newest(actor).await
-            }
-            ActorState::Suspended => Ok(actor),
-            _ => Err(wrong_state(&actor, "try again")),
+        if keeps_too_much && actor.state() == ActorState::Suspended {
+            drop(lock);
+            (lock, actor, _) = self.lock_awake(&actor.reference(), taker).await?;
         }
+        let suspended = match actor.state() {
+            ActorState::Running => self.save_and_stop(&actor, options).await?,
+            ActorState::Suspended if options.mode() == DurabilityMode::Synchronous => {
+                self.upload_newest(actor).await?
+            }
+            ActorState::Suspended => actor,
+            _ => return Err(wrong_state(&actor, "try again")),
+        };
+        Ok((lock, suspended))
     }
 
     pub(crate) async fn suspend_all(self: &Arc<Self>) {

@@ -5,9 +5,9 @@ use std::num::NonZeroU32;
 use std::time::{Duration, SystemTime};
 
 use hibernal_api::ate::{
-    ActorState, CreateActorEgressPolicyRequest, DeleteActorEgressPolicyRequest, DeleteActorRequest,
-    DeleteOptions, EgressPolicy, EgressRule, GetActorEgressPolicyRequest, ResourceMetadata,
-    ResumeActorRequest, SuspendActorRequest, SuspendOptions, UpdateActorEgressPolicyRequest,
+    CreateActorEgressPolicyRequest, DeleteActorEgressPolicyRequest, DeleteActorRequest, DeleteOptions,
+    EgressPolicy, EgressRule, GetActorEgressPolicyRequest, ResourceMetadata, ResumeActorRequest,
+    SuspendActorRequest, SuspendOptions, UpdateActorEgressPolicyRequest,
 };
 use hibernal_api::hibernal::StatFileRequest;
 use hibernal_api::names::ONLY_NAME;
@@ -159,10 +159,6 @@ impl Caller {
     }
 
     async fn suspend(&self, sandbox: &Sandbox, keeps_memory: bool) -> Result<()> {
-        // Only a suspend can leave the memory out, so one that is suspended must first be woken.
-        if !keeps_memory && sandbox.state() != ActorState::Running {
-            self.wake(sandbox).await?;
-        }
         let options = Some(SuspendOptions { fidelity: fidelity(keeps_memory).into(), ..Default::default() });
         let request = SuspendActorRequest { actor: sandbox.reference(), options };
         patiently(async || self.api.control().suspend_actor(request.clone()).await).await.map(drop)

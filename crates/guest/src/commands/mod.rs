@@ -33,7 +33,7 @@ pub struct Commands(Monitor<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// Oldest first.
+    /// In the order in which they started, but each moves to the back when it ends.
     commands: VecDeque<Arc<Started>>,
     was_busy: bool,
 }
@@ -75,14 +75,15 @@ impl Started {
 impl Commands {
     /// One child that has ended. The lock keeps it from being one that is only just being listed.
     pub fn reap(&self) -> Option<(Pid, Exit)> {
-        let table = self.0.lock();
+        let mut table = self.0.lock();
         let (pid, status) = process::wait(WaitOptions::NOHANG).ok()??;
         let signal = status.terminating_signal().unwrap_or_default();
         let exit = Exit { code: status.exit_status().unwrap_or(128 + signal), signal, timed_out: false };
-        if let Some(command) = table.commands.iter().rev().find(|it| it.pid == pid && it.end.get().is_none())
-        {
+        let place = table.commands.iter().rposition(|it| it.pid == pid && it.end.get().is_none());
+        if let Some(command) = place.and_then(|place| table.commands.remove(place)) {
             command.end.get_or_init(|| exit);
             command.ended.lock().take().inspect(|bell| bell.ring());
+            table.commands.push_back(command);
         }
         Some((pid, exit))
     }
@@ -223,6 +224,7 @@ pub fn resize(service: &Service, _: &Call, request: ResizeRequest) -> Result {
 }
 
 pub fn list(service: &Service, call: &Call, _: ListProcessesRequest) -> Result {
-    let commands = service.commands.0.lock().commands.clone();
+    let mut commands = Vec::from(service.commands.0.lock().commands.clone());
+    commands.sort_by_key(|command| command.description.start_time.map(|time| (time.seconds, time.nanos)));
     Ok(commands.iter().try_for_each(|command| call.send(&command.describe()))?)
 }

@@ -66,8 +66,9 @@ pub fn write(service: &Service, call: &Call, request: WriteFileRequest) -> Resul
     }
     make_parents(&path, Owner::of(&user))?;
     let mode = Some(request.mode).filter(|mode| *mode != 0);
-    // What has come whole is written in place, for the sake of hard links and of those who watch the file.
-    let mut new = Replacement::of_contents(&path, Owner::of(&user), mode, second.is_none()).about(&path)?;
+    // In place, where nothing can fail halfway, for the sake of hard links and of those who watch the file.
+    let in_place = second.is_none() && request.attributes.is_empty();
+    let mut new = Replacement::of_contents(&path, Owner::of(&user), mode, in_place).about(&path)?;
     for data in
         [first, second].into_iter().flatten().map(Ok).chain(std::iter::from_fn(|| call.receive().transpose()))
     {

@@ -38,8 +38,11 @@ pub fn unpack(input: impl Read, root: &Path, owner: Option<Owner>) -> Result {
     for (path, time) in unpacker.times {
         set_time(&path, time).about(&path)?;
     }
-    // The sender may still be writing the archive's padding.
-    Ok(io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)?)
+    // The parser stops at the first of the two blocks that end an archive, and also at the end of its input.
+    match io::copy(&mut archive.into_inner(), &mut io::sink())? {
+        0 => Err(malformed(io::Error::other("it is cut short"))),
+        _ => Ok(()),
+    }
 }
 
 impl Unpacker<'_> {

@@ -133,9 +133,9 @@ impl Replies {
             (Kind::Data, reply) => {
                 if let Some(credit) = self.taken.add(reply.len())
                     && let Some(line) = self.calls.open.lock().1.get_mut(&self.number)
+                    && self.calls.speaker.credit(self.number, credit)
                 {
                     line.ahead -= frame::credit(&credit);
-                    self.calls.speaker.frame(Kind::Credit, self.number, Bytes::from_owner(credit), None);
                 }
                 Ok(Some(reply))
             }

@@ -12,11 +12,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 /// Of those that callers fill. It bounds what a guest that has stopped reading can cost.
 const MOST_QUEUED_FRAMES: usize = 16;
+/// More than all its calls can have due.
+const MOST_QUEUED_CREDITS: usize = 8 * frame::MOST_CALLS;
 
 #[derive(Clone)]
 pub struct Speaker {
     queue: mpsc::UnboundedSender<Queued>,
     room: Arc<Semaphore>,
+    credit_room: Arc<Semaphore>,
 }
 
 enum Queued {
@@ -42,7 +45,8 @@ struct Frame {
 impl Speaker {
     pub fn new(fifo: pipe::Sender) -> (Self, impl Future<Output = ()>) {
         let (queue, queued) = mpsc::unbounded_channel();
-        (Self { queue, room: Arc::new(Semaphore::new(MOST_QUEUED_FRAMES)) }, speak(fifo, queued))
+        let [room, credit_room] = [MOST_QUEUED_FRAMES, MOST_QUEUED_CREDITS].map(Semaphore::new).map(Arc::new);
+        (Self { queue, room, credit_room }, speak(fifo, queued))
     }
 
     pub fn request(&self, request: &Request) {
@@ -61,6 +65,12 @@ impl Speaker {
 
     pub async fn room(&self) -> Option<OwnedSemaphorePermit> {
         self.room.clone().acquire_owned().await.ok()
+    }
+
+    /// Says whether there was room, which there is not for a guest that sends without reading.
+    pub fn credit(&self, call: u32, credit: [u8; 4]) -> bool {
+        let room = self.credit_room.clone().try_acquire_owned();
+        room.map(|room| self.frame(Kind::Credit, call, Bytes::from_owner(credit), Some(room))).is_ok()
     }
 
     pub fn frame(&self, kind: Kind, call: u32, payload: Bytes, room: Option<OwnedSemaphorePermit>) {
