@@ -118,6 +118,22 @@ def test_forks_differ_in_the_workload_and_in_commands_of_any_user(server, actor)
     assert repeats([actor, *actor.fork("left", "right")], [*PORTS, *range(8000, 8004)]) == set()
 
 
+def test_a_python_that_sleeps_through_the_first_signal_is_told_again(server, actor):
+    # A stand-in for a thread that takes the signal just before it blocks.
+    hard_of_hearing = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+def pause(real=signal.pause):
+    signal.sigwait([signal.SIGURG])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])
+    real()
+signal.pause = pause
+"""
+    command = Workspace(server, actor.ref).exec(["python3", "-c", hard_of_hearing + DRAWS_PY, "8000"])
+    command.expect("ready").stream.cancel()
+    assert repeats([actor, *actor.fork("clone")], [8000]) == set()
+
+
 def test_a_seeded_sequence_goes_on_after_a_suspend_and_in_a_forks_source(actor):
     expected = random.Random(7)
 
