@@ -63,6 +63,25 @@ def test_a_schedule_rings_again_and_its_runs_never_overlap(server, space):
     assert [alarm.name for alarm in actor.get().alarms] == ["quick", "slow", "broken"]
 
 
+def test_an_alarm_that_cannot_ring_holds_up_no_other(server, api, space):
+    api.SetQuota(atespace={"name": space.name}, quota={"memory_bytes": 1})
+    delete = {"name": "delete", "time": after(1), "action": "ALARM_ACTION_DELETE"}
+    actor = space.actor(server.guest_template, alarms=[{"name": "wake", "time": after(0)}, delete])
+    until(lambda: outcome(actor.get) == "NOT_FOUND", "the delete")
+
+
+def test_memory_is_left_out_of_an_actor_that_is_suspended_already(server, space):
+    by_alarm, by_verb = space.launch(), space.launch()
+    by_alarm.suspend()
+    by_verb.suspend()
+    alarm = {"name": "a", "time": after(0), "action": "ALARM_ACTION_SUSPEND"}
+    by_alarm.update(alarms=[alarm | {"fidelity": "SNAPSHOT_FIDELITY_ROOTFS"}])
+    server.cli("suspend", "actor", by_verb.name, "-a", space.name, "--keep", "rootfs")
+    until(lambda: not by_alarm.get().alarms, "the alarm")
+    for actor in (by_alarm, by_verb):
+        assert actor.resume().actor.status.last_wake.fidelity == ate.SNAPSHOT_FIDELITY_ROOTFS
+
+
 def test_an_alarm_that_is_moved_or_removed_does_not_ring(server, space):
     def change_in_time():
         due = after(1)

@@ -91,7 +91,7 @@ def test_an_archives_names_stay_under_its_directory(box, folder):
 
 def test_a_damaged_archive_is_refused(box, folder):
     whole = pack(entry("file", bytes(5000)))
-    for damaged in (b"not an archive" * 100, whole[:2000], gzip.compress(whole)):
+    for damaged in (b"not an archive" * 100, whole[:2000], whole[: 512 + 5120], b"", gzip.compress(whole)):
         with refused("INVALID_ARGUMENT"):
             put(box, folder, damaged)
     with refused("INVALID_ARGUMENT", "/etc/passwd"):

@@ -284,6 +284,11 @@ def test_the_last_256_ended_commands_stay_listed_beside_those_that_run(space):
     with refused("NOT_FOUND"):
         actor.attach(ended[1])
 
+    # The one that started first is the last to have ended.
+    actor.signal(running, signal.SIGKILL)
+    until(lambda: ended[2] not in actor.processes(), "its end")
+    assert actor.attach(running).finish().exit.code == 137
+
 
 def test_a_container_takes_256_calls_at_once(space):
     actor = space.launch()

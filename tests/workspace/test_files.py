@@ -70,6 +70,10 @@ def test_attributes_are_replaced_together_and_kept_by_snapshots(space):
         }
     with refused("INVALID_ARGUMENT", "attributes"):
         actor.write("/root/file", "", attributes={"a": bytes(4097)})
+    # Within the limit, and yet more than ext4 has room for.
+    with refused("RESOURCE_EXHAUSTED"):
+        actor.write("/root/file", "new", attributes={"c": bytes(4095)})
+    assert actor.read("/root/file") == b""
     [clone] = actor.fork("clone")
     for path in ("/root/file", "/data/file"):
         assert clone.stat(path).attributes == {"a": b"\xff", "b": b""}

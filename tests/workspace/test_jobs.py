@@ -8,7 +8,7 @@ import pytest
 from rig.access import outcome
 from rig.actor import Actor
 from rig.api import ate, names, policy, ref, refused
-from rig.atespace import unique
+from rig.atespace import Atespace, unique
 from rig.waiting import until
 
 OWN = "/.hibernal/actor"
@@ -261,6 +261,16 @@ def test_a_job_that_ends_while_no_server_runs_has_completed(apart):
     assert actor.from_outside("touch go")
     until(lambda: actor.from_outside("test -e gone"), "the job to end")
     apart.server.start()
+    assert completion(actor) == 9
+
+
+def test_a_job_has_completed_though_the_server_was_killed_while_saving_it(gated, runsc):
+    space = Atespace(gated)
+    with runsc.gate("before-checkpoint") as until_reached:
+        actor = space.launch(job_template(space, job(space, "exit 9")))
+        until_reached()
+        gated.kill()
+    gated.start()
     assert completion(actor) == 9
 
 

@@ -167,6 +167,13 @@ def test_a_batch_waits_for_room_and_one_launch_does_not(apart):
     assert len(actors_in(apart)) == 5
 
 
+def test_a_batch_does_not_wait_for_room_that_cannot_come(server, api, space):
+    api.SetQuota(atespace={"name": space.name}, quota={"memory_bytes": MIB})
+    results = api.LaunchActors(actors=[request(space)] * 9)
+    assert [result.code for result in results] == [8] * 9
+    assert actors_in(space) == []
+
+
 def test_a_cancelled_batch_leaves_none_that_it_had_not_begun(apart):
     api = apart.server.api
     results = api.LaunchActors(actors=[request(apart)] * 50)

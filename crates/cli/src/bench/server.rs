@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use hibernal_api::ate::{Actor, ActorStatus, DurabilityMode, ObjectRef, Tier, Wake};
+use hibernal_api::ate::{Actor, ActorStatus, DurabilityMode, ObjectRef, SuspendOptions, Tier, Wake};
 use hibernal_kernel::namespace::on_scratch_thread;
 use hibernal_sandbox::Host;
 use serde_json::{Value, json};
@@ -136,7 +136,8 @@ impl Server {
 
     /// Returns once the snapshot is in storage.
     pub async fn suspend(&self, actor: &str) -> Result<Actor> {
-        self.api.suspend(&reference(actor), DurabilityMode::Synchronous).await
+        let options = SuspendOptions { mode: DurabilityMode::Synchronous.into(), ..Default::default() };
+        self.api.suspend(&reference(actor), options).await
     }
 
     pub async fn evict(&self, actor: &str, tier: Tier) -> Result<()> {

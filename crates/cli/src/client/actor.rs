@@ -4,7 +4,9 @@ use std::num::NonZeroU16;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args, ValueEnum};
-use hibernal_api::ate::{Actor, ActorState, DurabilityMode, Selector, Snapshot};
+use hibernal_api::ate::{
+    Actor, ActorState, DurabilityMode, Selector, Snapshot, SnapshotFidelity, SuspendOptions,
+};
 use hibernal_api::hibernal::WatchActorsRequest;
 use prost_types::Timestamp;
 
@@ -104,6 +106,34 @@ pub struct SnapshotArgs {
     /// When to return
     #[arg(long, value_enum, default_value_t)]
     pub mode: Mode,
+}
+
+#[derive(Args)]
+pub struct SuspendArgs {
+    #[command(flatten)]
+    pub snapshot: SnapshotArgs,
+    /// Leave its memory out, so that its processes start anew
+    #[arg(long, value_enum)]
+    keep: Option<Keep>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Keep {
+    /// Its root file system and volumes
+    Rootfs,
+    /// Its volumes alone
+    Volumes,
+}
+
+impl SuspendArgs {
+    pub fn options(&self) -> SuspendOptions {
+        let fidelity = match self.keep {
+            None => SnapshotFidelity::Unspecified,
+            Some(Keep::Rootfs) => SnapshotFidelity::Rootfs,
+            Some(Keep::Volumes) => SnapshotFidelity::Volumes,
+        };
+        SuspendOptions { mode: DurabilityMode::from(self.snapshot.mode).into(), fidelity: fidelity.into() }
+    }
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]

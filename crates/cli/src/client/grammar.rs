@@ -33,7 +33,7 @@ pub enum Command {
     Resume(OnActor<Named>),
     /// Snapshot an actor and free its CPU and memory
     #[command(subcommand)]
-    Suspend(OnActor<actor::SnapshotArgs>),
+    Suspend(OnActor<actor::SuspendArgs>),
     /// Discard an actor's state since its newest snapshot
     #[command(subcommand)]
     Revert(OnActor<Named>),

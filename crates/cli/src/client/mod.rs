@@ -128,7 +128,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Resume(OnActor::Actor(actor)) => output.one(connect().await?.resume(&actor.to_ref()).await?),
         Command::Revert(OnActor::Actor(actor)) => output.one(connect().await?.revert(&actor.to_ref()).await?),
         Command::Suspend(OnActor::Actor(args)) => {
-            output.one(connect().await?.suspend(&args.actor.to_ref(), args.mode.into()).await?)
+            output.one(connect().await?.suspend(&args.snapshot.actor.to_ref(), args.options()).await?)
         }
         Command::Checkpoint(OnActor::Actor(args)) => {
             output.one(connect().await?.checkpoint(&args.actor.to_ref(), args.mode.into()).await?)

@@ -141,9 +141,8 @@ impl Connection {
         Ok(reply.with_context(|| cannot("resume actor", actor))?.into_inner().actor.unwrap_or_default())
     }
 
-    pub async fn suspend(&self, actor: &ObjectRef, mode: ate::DurabilityMode) -> Result<Actor> {
-        let options = Some(ate::SuspendOptions { mode: mode.into(), ..Default::default() });
-        let request = ate::SuspendActorRequest { actor: Some(actor.clone()), options };
+    pub async fn suspend(&self, actor: &ObjectRef, options: ate::SuspendOptions) -> Result<Actor> {
+        let request = ate::SuspendActorRequest { actor: Some(actor.clone()), options: Some(options) };
         let reply = retry_aborted(async || Ok(self.control().suspend_actor(request.clone()).await?)).await;
         Ok(reply.with_context(|| cannot("suspend actor", actor))?.into_inner().actor.unwrap_or_default())
     }

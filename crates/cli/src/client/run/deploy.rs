@@ -1,7 +1,7 @@
 //! Brings one actor to run one template, whatever it ran before.
 
 use anyhow::{Context, Result, ensure};
-use hibernal_api::ate::{Actor, ActorState, ActorTemplate, DurabilityMode, ObjectRef};
+use hibernal_api::ate::{Actor, ActorState, ActorTemplate, ObjectRef};
 use hibernal_api::names::ActorKey;
 use tonic::Code;
 
@@ -112,7 +112,7 @@ impl Deployment<'_> {
         let actor = self.key.to_ref();
         let attempt = async || {
             self.revert_if_crashed().await?;
-            self.api.suspend(&actor, DurabilityMode::Asynchronous).await?;
+            self.api.suspend(&actor, Default::default()).await?;
             self.api.update_actor(&actor, |actor| self.configure(actor)).await
         };
         for _ in 1..SWITCH_ATTEMPTS {
