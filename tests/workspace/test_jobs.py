@@ -224,6 +224,15 @@ def test_a_job_completes_with_its_status_and_keeps_its_results(space):
     assert (status.completion, status.recoveries, actor.logs()) == (ended, 0, "done\n")
 
 
+def test_a_job_whose_memory_is_not_kept_is_not_repeated(space):
+    template = space.template(job(space, "echo run >>/data/runs; exit 3"), golden=False, fidelity="ROOTFS")
+    actor = space.launch(template)
+    assert completion(actor) == 3
+    ended = actor.status.completion
+    assert actor.run("sleep 0.2; cat /data/runs") == "run"
+    assert (actor.state, actor.status.completion) == ("RUNNING", ended)
+
+
 def test_a_job_goes_on_across_a_suspend_and_in_a_fork(space):
     script = "until [ -s /data/status ]; do sleep 0.02; done; exit $(cat /data/status)"
     actor = space.launch(job_template(space, job(space, script), space.guest(name="side")))

@@ -80,6 +80,8 @@ pub struct Introduction {
 pub struct WakeRequest {
     pub actor: ActorId,
     pub introduction: Introduction,
+    /// Its job's, if that has completed and so must not start again.
+    pub exit_code: Option<i32>,
     pub template: Template,
     pub origin: Origin,
     pub cancel: CancellationToken,

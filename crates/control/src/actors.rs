@@ -171,6 +171,8 @@ pub fn move_to(actor: &mut ActorRecord, old: &TemplateRecord, new: &TemplateReco
     actor.template_policy = new.template.policy;
     actor.memory_limit = new.template.resources.and_then(|it| it.limits).unwrap_or_default().memory_bytes;
     if old.metadata().uid != new.metadata().uid {
+        // Unless its memory is kept, it has the new template's job to do.
+        actor.status_mut().completion = None;
         actor.status_mut().snapshots.retain(|snapshot| !old.is_golden(snapshot));
     }
 }

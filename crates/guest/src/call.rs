@@ -18,6 +18,8 @@ use crate::proto::Chunk;
 use crate::sync::{Bell, Monitor};
 
 const LONGEST_FAILURE: usize = 1024;
+/// Even the largest would leave room in the window for the next.
+const MOST_UNSENT: usize = 3;
 
 pub struct Call {
     mouth: &'static Mouth,
@@ -34,6 +36,8 @@ struct State {
     taken: Taken,
     /// The cost of what has been sent and not yet taken.
     ahead: usize,
+    /// Replies that go with the next frame.
+    unsent: Vec<Vec<u8>>,
     is_cancelled: bool,
     on_cancel: Option<Box<dyn FnOnce() + Send>>,
 }
@@ -104,6 +108,16 @@ impl Call {
         self.speak(&[(Kind::Data, &payload)])
     }
 
+    /// For a reply that another follows at once. One write, and one wake of each hop, then serves several.
+    pub fn send_soon(&self, reply: &impl Message) -> io::Result<()> {
+        let payload = self.afford(reply)?;
+        let mut state = self.state.lock();
+        state.unsent.push(payload);
+        let is_enough = state.unsent.len() >= MOST_UNSENT;
+        drop(state);
+        if is_enough { self.speak(&[]) } else { Ok(()) }
+    }
+
     pub fn finish(&self, outcome: Result<Option<Vec<u8>>>) {
         // A failure means that nobody is listening.
         let _ = match outcome {
@@ -133,7 +147,10 @@ impl Call {
     }
 
     fn speak(&self, frames: &[(Kind, &[u8])]) -> io::Result<()> {
-        self.mouth.send(self.session, self.number, frames)
+        let unsent = std::mem::take(&mut self.state.lock().unsent);
+        let frames: Vec<_> =
+            unsent.iter().map(|reply| (Kind::Data, &reply[..])).chain(frames.iter().copied()).collect();
+        self.mouth.send(self.session, self.number, &frames)
     }
 }
 

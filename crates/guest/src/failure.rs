@@ -73,3 +73,7 @@ impl<T, E: Into<io::Error>> About<T> for std::result::Result<T, E> {
         self.map_err(Into::into).map_err(|error| Code::of(&error).because(format!("{subject:?}: {error}")))
     }
 }
+
+pub fn out_of_processes() -> Failure {
+    Code::ResourceExhausted.because("the container is at its limit of processes; kill some")
+}

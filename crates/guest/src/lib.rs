@@ -82,6 +82,10 @@ pub enum Kind {
     Job,
     /// There is no process to start.
     GuestOnly,
+    /// Nor for a job that has completed, and whose memory was not kept.
+    Completed {
+        code: i32,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -43,6 +43,8 @@ struct Guest {
 fn main() -> io::Result<()> {
     // Keeps a root workload away from our descriptors and memory under /proc/1.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // Mapping and unmapping each frame's buffer would cost more than moving it.
+    hibernal_kernel::heap::keep_little();
     // Unlike Linux, gVisor does not shield PID 1 from signals.
     let mut signals = hibernal_kernel::child::signals()?;
     let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
@@ -73,8 +75,11 @@ impl Guest {
     fn answer(&mut self, request: Request) {
         match request {
             Request::Start(workload) if self.service.is_none() => {
-                let status =
-                    self.start(&workload).map_or_else(|why| Status::NotStarted { why }, |()| Status::Running);
+                let status = match (self.start(&workload), workload.kind) {
+                    (Err(why), _) => Status::NotStarted { why },
+                    (Ok(()), Kind::Completed { code }) => Status::Completed { code },
+                    (Ok(()), _) => Status::Running,
+                };
                 self.mouth.report(|speech| speech.report.status = status);
             }
             Request::Start(_) | Request::Report => self.mouth.report(|speech| speech.is_hushed = false),

@@ -9,7 +9,7 @@ use prost::Message;
 use crate::call::Call;
 use crate::commands::Commands;
 use crate::container::Container;
-use crate::failure::{Code, Result};
+use crate::failure::{Code, Result, out_of_processes};
 use crate::node::Mouth;
 use crate::sync::Monitor;
 use crate::threads::Threads;
@@ -49,9 +49,7 @@ impl Service {
         let started =
             self.threads.run(move || self.finish(header.call, &served, self.serve(&served, &payload)));
         if started.is_err() {
-            let refusal =
-                Code::ResourceExhausted.because("the container is at its limit of processes; kill some");
-            self.finish(header.call, &call, Err(refusal));
+            self.finish(header.call, &call, Err(out_of_processes()));
         }
     }
 

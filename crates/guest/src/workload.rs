@@ -24,7 +24,7 @@ pub fn prepare(workload: &Workload) -> Result<Container, String> {
 }
 
 pub fn start(workload: &Workload, container: &Container) -> Result<Option<Pid>, String> {
-    if workload.kind == Kind::GuestOnly {
+    if matches!(workload.kind, Kind::GuestOnly | Kind::Completed { .. }) {
         return Ok(None);
     }
     let argv: Vec<_> = workload.argv.iter().map(OsStr::new).collect();

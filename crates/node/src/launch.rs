@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use hibernal_api::ate::{ActorCrash, SnapshotFidelity};
 use hibernal_api::fidelity::Ceiling;
 use hibernal_api::node::{Origin, Template};
-use hibernal_sandbox::{Sandbox, Spec, Tree, Workload, blocking};
+use hibernal_sandbox::{Sandbox, Spec, Tree, Workload, WorkloadKind, blocking};
 use hibernal_snapshot::tree::Target;
 use hibernal_snapshot::view::View;
 use hibernal_snapshot::{Pin, Provenance, Snapshot, StagedTree, Stamps, TreeSummary};
@@ -171,10 +171,20 @@ impl Launch {
         sandbox: &Sandbox,
         memory: Option<Memory>,
         lazily: bool,
+        exit_code: Option<i32>,
     ) -> Result<(), Box<ActorCrash>> {
+        let unless_completed = |workload: &Workload| match (workload.kind, exit_code) {
+            (WorkloadKind::Job, Some(code)) => {
+                Workload { kind: WorkloadKind::Completed { code }, ..workload.clone() }
+            }
+            _ => workload.clone(),
+        };
         let started = match &memory {
             Some(image) => sandbox.restore(&image.path(), lazily).await.context("cannot restore its memory"),
-            None => sandbox.start(self.workloads.clone()).await.context("cannot start the sandbox"),
+            None => sandbox
+                .start(self.workloads.iter().map(unless_completed).collect())
+                .await
+                .context("cannot start the sandbox"),
         };
         started.map_err(|error| crash::of_start(sandbox, &error))
     }

@@ -101,12 +101,12 @@ async fn get_ready(
 ) -> Result<(), Box<ActorCrash>> {
     let sandbox = &running.sandbox;
     if let Some(Start { launch, memory, turn }) = start {
-        launch.start(sandbox, memory, true).await?;
+        launch.start(sandbox, memory, true, request.exit_code).await?;
         drop(turn);
         launch.until_ready(sandbox).await?;
     }
     let greeted = sandbox.greeted().await.map_err(|error| crash::of_start(sandbox, &error))?;
-    if greeted.had_completed {
+    if greeted.had_completed || request.exit_code.and(sandbox.exit_code()).is_some() {
         running.had_completed.store(true, Ordering::Relaxed);
     } else if request.origin != Origin::GoldenBuild {
         hook::run_all(request, running, greeted.is_clone)

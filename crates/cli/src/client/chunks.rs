@@ -9,8 +9,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_stream::wrappers::ReceiverStream;
 
-pub const CHUNK_BYTES: usize = 1 << 20;
-const CHUNKS_AHEAD: usize = 4;
+/// Small enough to stay in a core's cache, and in the allocator's heap, on both sides.
+pub const CHUNK_BYTES: usize = 256 << 10;
+const CHUNKS_AHEAD: usize = 8;
 /// What arrives in its own time is sent as it comes, up to this much at once.
 const RELAY_BYTES: usize = 128 << 10;
 

@@ -68,7 +68,9 @@ impl Control {
         let why_cold = (origin == Origin::Template).then(|| why_no_golden(template)).flatten();
         let introduction =
             actors::introduction(&actor, if actor.is_golden { 0 } else { actor.wake_generation() + 1 });
-        let request = WakeRequest { actor: id(&actor)?, introduction, template: for_node, origin, cancel };
+        let exit_code = actor.actor.status.as_ref().and_then(|status| Some(status.completion?.exit_code));
+        let request =
+            WakeRequest { actor: id(&actor)?, introduction, exit_code, template: for_node, origin, cancel };
         match self.node.wake(request).await {
             Ok(mut instance) => {
                 instance.wake.reason = why_cold.unwrap_or(instance.wake.reason);
@@ -94,7 +96,6 @@ impl Control {
     ) -> Result<ActorRecord> {
         let running = self.revise(actor, |actor| {
             actor.resources = Some(instance.resources);
-            // Without its memory, a job starts anew.
             actor.status_mut().completion.take_if(|_| !instance.had_completed);
             note_completion(actor, instance.exit_code.filter(|_| instance.had_completed));
             let status = actor.status_mut();

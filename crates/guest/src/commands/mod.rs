@@ -147,7 +147,13 @@ pub fn exec(service: &'static Service, call: &Call, request: ExecRequest) -> Res
     // Before any output is read, so that none is missed.
     let reader = (!detach).then(|| command.transcript.join(0, may_skip));
     drop(table);
-    pump.into_iter().for_each(|pump| pump.start());
+    let is_awaited_quietly = !detach && command.input.lock().is_none();
+    let pumped =
+        pump.map_or(
+            Ok(()),
+            |pump| if is_awaited_quietly { pump.start_here(service) } else { pump.start(service) },
+        );
+    pumped.inspect_err(|_| reader.into_iter().for_each(|reader| command.transcript.abandon(reader)))?;
     match reader {
         Some(reader) => follow(service, call, &command, reader),
         None => {
@@ -170,7 +176,9 @@ fn follow(service: &Service, call: &Call, command: &Arc<Started>, reader: u64) -
     let relay = || {
         let mut event = Event::Started(command.description.clone());
         while !matches!(event, Event::Exit(_)) {
-            call.send(&ProcessEvent { event: Some(event) })?;
+            let (reply, is_more_at_hand) =
+                (ProcessEvent { event: Some(event) }, command.transcript.exit().is_some());
+            if is_more_at_hand { call.send_soon(&reply) } else { call.send(&reply) }?;
             event = command.transcript.next(reader).ok_or_else(cancelled)?;
         }
         io::Result::Ok(ProcessEvent { event: Some(event) })

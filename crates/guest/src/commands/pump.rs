@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
 use super::{Started, review};
+use crate::failure::{Result, out_of_processes};
 use crate::proto::Exit;
 use crate::service::Service;
 use crate::sync::Bell;
@@ -18,6 +19,7 @@ const READ_BYTES: usize = 64 << 10;
 const LEFT_BYTES: usize = 1 << 20;
 /// How often the clock is read. One long wait would not count the time spent suspended.
 const CLOCK_PERIOD: Duration = Duration::from_millis(500);
+const HEAD_START: Duration = Duration::from_millis(10);
 
 pub struct Pump {
     command: Arc<Started>,
@@ -38,16 +40,42 @@ impl Pump {
         Self { command, outputs: outputs.into_iter().map(Some).collect(), ended, deadline, timed_out: false }
     }
 
-    pub fn run(mut self, service: &Service) {
+    /// On a thread of its own. If there is none to be had, the command is killed.
+    pub fn start(self, service: &'static Service) -> Result {
+        let command = self.command.clone();
+        service.threads.run(move || self.run(service)).map_err(|_| {
+            service.commands.signal(&command, Signal::KILL);
+            command.transcript.close(Exit {
+                code: 128 + Signal::KILL.as_raw(),
+                signal: Signal::KILL.as_raw(),
+                timed_out: false,
+            });
+            out_of_processes()
+        })
+    }
+
+    /// The same, but first a moment on this thread. Most commands end in that, and so wake no other.
+    pub fn start_here(mut self, service: &'static Service) -> Result {
+        let (buffer, until) = (&mut [0; READ_BYTES], Instant::now() + HEAD_START);
+        // This thread is the reader's too, so the transcript must not fill.
+        while Instant::now() < until && self.command.transcript.bytes() < READ_BYTES {
+            if let Some(exit) = self.command.end.get().filter(|_| self.outputs.iter().all(Option::is_none)) {
+                self.close(*exit);
+                return Ok(());
+            }
+            self.step(service, Some(until), buffer);
+        }
+        self.start(service)
+    }
+
+    fn run(mut self, service: &Service) {
         // On the stack, whose pages stay with the thread.
         let buffer = &mut [0; READ_BYTES];
         let exit = loop {
-            if let Some(exit) = self.command.end.get() {
-                break *exit;
+            match self.command.end.get() {
+                Some(exit) => break *exit,
+                None => self.step(service, None, buffer),
             }
-            self.wait(true);
-            self.keep_time(service);
-            (0..self.outputs.len()).for_each(|stream| _ = self.copy(service, stream, buffer));
         };
         for stream in 0..self.outputs.len() {
             let mut left = LEFT_BYTES;
@@ -55,25 +83,35 @@ impl Pump {
                 left -= length;
             }
         }
-        *self.command.input.lock() = None;
-        self.command.transcript.close(Exit { timed_out: self.timed_out, ..exit });
+        self.close(exit);
         review(service);
 
         // Children that it left running would die of SIGPIPE, or wait on a full pipe.
-        self.deadline = None;
         while self.outputs.iter().any(Option::is_some) {
-            self.wait(false);
+            self.wait(false, None);
             (0..self.outputs.len()).for_each(|stream| _ = self.read(stream, buffer));
         }
     }
 
-    fn wait(&self, for_end_too: bool) {
+    fn step(&mut self, service: &Service, until: Option<Instant>, buffer: &mut [u8]) {
+        // Outputs that are still open after the end are waited for only until a set time.
+        let for_end_too =
+            until.is_none() || self.command.end.get().is_none() || self.outputs.iter().all(Option::is_none);
+        self.wait(for_end_too, self.deadline.into_iter().chain(until).min());
+        self.keep_time(service);
+        (0..self.outputs.len()).for_each(|stream| _ = self.copy(service, stream, buffer));
+    }
+
+    fn close(&self, exit: Exit) {
+        *self.command.input.lock() = None;
+        self.command.transcript.close(Exit { timed_out: self.timed_out, ..exit });
+    }
+
+    fn wait(&self, for_end_too: bool, until: Option<Instant>) {
         let mut sources: Vec<_> =
             self.outputs.iter().flatten().map(|it| PollFd::new(it, PollFlags::IN)).collect();
         sources.extend(for_end_too.then(|| PollFd::new(&self.ended, PollFlags::IN)));
-        let left = self
-            .deadline
-            .map(|deadline| deadline.saturating_duration_since(Instant::now()).min(CLOCK_PERIOD));
+        let left = until.map(|until| until.saturating_duration_since(Instant::now()).min(CLOCK_PERIOD));
         // After a failure, the caller comes round again.
         let _ = poll(&mut sources, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
     }

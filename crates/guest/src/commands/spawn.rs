@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::fchown;
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::fs::{Mode, OFlags};
@@ -24,22 +24,13 @@ use crate::service::Service;
 use crate::sync::{Bell, Monitor};
 use crate::user::User;
 
-/// A pump that has its thread already, so that a command never runs without one.
-pub struct Primed(mpsc::Sender<Pump>, Pump);
-
-impl Primed {
-    pub fn start(self) {
-        let _ = self.0.send(self.1);
-    }
-}
-
 /// The guest's ends.
 struct Streams {
     input: Option<Arc<File>>,
     outputs: Vec<Arc<File>>,
 }
 
-pub fn spawn(service: &'static Service, request: ExecRequest) -> Result<(Arc<Started>, Primed)> {
+pub fn spawn(service: &Service, request: ExecRequest) -> Result<(Arc<Started>, Pump)> {
     let given = request.command.unwrap_or_default();
     let user = service.container.user(&given.user)?;
     let argv: Vec<_> = given.argv.iter().map(|word| OsStr::from_bytes(word)).collect();
@@ -53,8 +44,7 @@ pub fn spawn(service: &'static Service, request: ExecRequest) -> Result<(Arc<Sta
     };
     // It fits in a pipe.
     streams.input.iter().try_for_each(|input| (&**input).write_all(&request.input))?;
-    let (ended, (prime, primed)) = (Arc::new(Bell::new()?), mpsc::channel());
-    service.threads.run(move || primed.into_iter().for_each(|pump: Pump| pump.run(service)))?;
+    let ended = Arc::new(Bell::new()?);
     let pid = service.container.spawn(Launch {
         argv: &argv,
         user: &user,
@@ -86,7 +76,7 @@ pub fn spawn(service: &'static Service, request: ExecRequest) -> Result<(Arc<Sta
         },
     });
     let deadline = time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    Ok((started.clone(), Primed(prime, Pump::new(started, streams.outputs, ended, deadline))))
+    Ok((started.clone(), Pump::new(started, streams.outputs, ended, deadline)))
 }
 
 pub fn resize(terminal: impl AsFd, size: TerminalSize) -> io::Result<()> {

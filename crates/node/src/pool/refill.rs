@@ -121,7 +121,7 @@ impl Pool {
             self.machine.trust.publish(&trust::bundle_files(&launch.template.definition), &sandbox)?;
             sandbox.greet(&Default::default());
             // All of memory now, or it would load after the thaw, while a request waits.
-            launch.start(&sandbox, memory, false).await.map_err(|crash| anyhow!(crash.message))?;
+            launch.start(&sandbox, memory, false, None).await.map_err(|crash| anyhow!(crash.message))?;
             launch.until_ready(&sandbox).await.map_err(|crash| anyhow!(crash.message))?;
             sandbox.greeted().await?;
             sleep(SETTLING).await;
