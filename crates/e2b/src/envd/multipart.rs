@@ -1,4 +1,5 @@
-//! Reads the files of a `multipart/form-data` body as they arrive, in bounded memory.
+//! Reads the files of a `multipart/form-data` body as they arrive, in bounded memory. `multer` reads ahead
+//! for as long as its input is ready.
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures::{Stream, TryStreamExt, stream};
