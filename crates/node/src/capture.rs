@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use hibernal_api::ate::SnapshotFidelity;
 use hibernal_api::node::{CaptureRequest, Captured};
-use hibernal_sandbox::blocking;
+use hibernal_sandbox::{Incarnation, blocking};
 use hibernal_snapshot::{Writer, Written};
 
 use crate::LocalNode;
@@ -24,6 +24,11 @@ impl LocalNode {
             running.entrance.close();
             // Requests that outlast this are cut when the instance stops.
             let _ = tokio::time::timeout(self.drain_timeout, running.entrance.drained()).await;
+        }
+        if running.desk.is_none() {
+            // A first reseeding sets up the generators. Done in the golden, that is in no actor's delta.
+            running.sandbox.greet(&Incarnation { uid: running.actor.uid.clone(), generation: 0 });
+            running.sandbox.greeted().await?;
         }
         let written = match self.write(running, &request).await {
             Ok(written) => written,
