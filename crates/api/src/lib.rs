@@ -5,6 +5,7 @@ pub mod admit;
 pub mod alarms;
 pub mod cached;
 pub mod capabilities;
+pub mod client;
 mod codec;
 pub mod egress;
 pub mod entrance;
@@ -24,11 +25,11 @@ mod suggest;
 pub mod weak_map;
 
 pub use codec::deferring_unknown_fields;
-pub use proto::DESCRIPTOR_SET;
 pub use proto::ateapi as pre_v1;
 pub use proto::hibernal::v1 as hibernal;
 pub use proto::substrate::ateapi::v1 as ate;
 pub use proto::substrate::credprovider::v1 as provider;
+pub use proto::{DESCRIPTOR_SET, DESCRIPTORS};
 
 /// Those that this process may use.
 pub fn cores() -> usize {

@@ -172,6 +172,8 @@ pub enum Event {
     Completed,
     /// The workload waits to hear the id under which this was stored.
     Posted(hibernal::Event, oneshot::Sender<i64>),
+    /// The workload waits to hear the snapshot's generation.
+    AskedForCheckpoint(oneshot::Sender<Result<i32, Status>>),
     AskedToSuspend,
     /// Memory is short, and this actor has been frozen the longest.
     ShouldMakeRoom,

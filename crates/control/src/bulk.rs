@@ -8,6 +8,7 @@ use hibernal_api::hibernal::{ActorResult, DeleteActorsRequest, MoveActorsRequest
 use hibernal_store::{ActorRecord, Record};
 use tonic::Status;
 use tonic::codegen::BoxStream;
+use tracing::Instrument;
 
 use crate::clones::named;
 use crate::errors::Result;
@@ -45,13 +46,13 @@ impl Control {
     where
         F: Future<Output = Result<ActorRecord>> + Send + 'static,
     {
-        let control = self.clone();
+        let (control, call) = (self.clone(), tracing::Span::current());
         let results = operations.zip(stream::iter(0..)).map(move |(operation, index)| {
-            let control = control.clone();
+            let (control, call) = (control.clone(), call.clone());
             async move {
                 let (name, operation) = operation?;
-                let outcome =
-                    control.operations.spawn(operation).await.map_err(|_| crate::errors::panicked());
+                let operation = control.operations.spawn(operation.instrument(call));
+                let outcome = operation.await.map_err(|_| crate::errors::panicked());
                 Ok(match outcome.flatten() {
                     Ok(record) => {
                         ActorResult { index, actor: Some(control.show_actor(record)), ..Default::default() }

@@ -15,6 +15,7 @@ mod clones;
 mod collector;
 mod egress;
 mod errors;
+mod figures;
 mod golden;
 mod history;
 mod identity;
@@ -46,6 +47,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
+use tracing::Instrument;
 
 pub use crate::access::{AccessConfig, JwtProviders};
 pub use crate::api::{Api, Endpoint};
@@ -86,6 +88,7 @@ pub struct Control {
     uploads: uploads::Uploads,
     launches: launch::Launches,
     audiences: journal::Audiences,
+    wakes: figures::Wakes,
     /// By template uid.
     builds: Mutex<HashMap<String, Arc<golden::Build>>>,
     build_ended: Notify,
@@ -108,6 +111,7 @@ impl Control {
             uploads: Default::default(),
             launches: Default::default(),
             audiences: Default::default(),
+            wakes: Default::default(),
             stopped: CancellationToken::new(),
             config,
             store,
@@ -148,7 +152,8 @@ impl Control {
         if self.stopping.is_cancelled() {
             return Err(errors::stopping());
         }
-        match tokio::time::timeout(CALL_TIMEOUT, self.operations.spawn(operation(self.clone()))).await {
+        let operation = self.operations.spawn(operation(self.clone()).in_current_span());
+        match tokio::time::timeout(CALL_TIMEOUT, operation).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err(errors::panicked()),
             Err(_) => Err(Status::deadline_exceeded("the operation is still under way")),

@@ -13,8 +13,9 @@ use hibernal_api::node::{Activity, ActorId, Event};
 use hibernal_store::{ActorRecord, Record};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tokio::time::sleep;
-use tonic::Code;
+use tokio::sync::oneshot::Sender;
+use tokio::time::{sleep, timeout};
+use tonic::{Code, Status};
 
 use crate::errors::Result;
 use crate::locks::Taker;
@@ -23,6 +24,7 @@ use crate::{Control, lifecycle, saves_at_once};
 const PERIOD: Duration = Duration::from_millis(250);
 /// A suspend that fails pauses the actor all the same, so it is not tried again at once.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+const ASKER_WAITS: Duration = Duration::from_secs(10);
 
 pub struct Policies {
     /// The running actors whose policy has a timer.
@@ -115,9 +117,25 @@ impl Control {
             Event::Posted(event, poster) => {
                 _ = self.post_event(&id.uid, event).await.map(|id| poster.send(id))
             }
+            Event::AskedForCheckpoint(asker) => {
+                let saved = self.checkpoint_for(&id, &asker).await;
+                let _ = asker.send(saved);
+            }
             Event::AskedToSuspend => drop(self.policies.asking.lock().insert(id.uid.clone(), id)),
             Event::ShouldMakeRoom => self.start_action(id.key.clone(), self.clone().suspend_if_frozen(id)),
         }
+    }
+
+    async fn checkpoint_for(self: &Arc<Self>, id: &ActorId, asker: &Sender<Result<i32>>) -> Result<i32> {
+        let _turn = self.policies.saves.acquire().await;
+        // A wake holds the lock until a probe passes, which the asker may be holding up.
+        let locked = timeout(ASKER_WAITS, self.lock(&id.key.to_ref(), Taker::Housekeeping)).await;
+        let (_lock, actor) =
+            locked.map_err(|_| Status::unavailable("it is busy, or still waking; try again"))??;
+        if asker.is_closed() || actor.metadata().uid != id.uid {
+            return Err(Status::cancelled("the instance that asked has ended"));
+        }
+        Ok(self.save_running(&actor).await?.snapshot().map_or(0, |snapshot| snapshot.generation))
     }
 
     async fn suspend_if_frozen(self: Arc<Self>, id: ActorId) -> Result<()> {

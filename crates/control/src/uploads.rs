@@ -32,6 +32,10 @@ struct Progress {
 }
 
 impl Uploads {
+    pub fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
     pub fn error(&self, uid: &str) -> String {
         self.0.lock().get(uid).map(|progress| progress.error.clone()).unwrap_or_default()
     }

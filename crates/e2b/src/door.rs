@@ -12,11 +12,11 @@ use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, sleep_until};
 use tonic::{Code, Status};
 
-use crate::api::Result;
 use crate::sandbox::{DEFAULT_TIMEOUT, Id, Sandbox, missing};
 use crate::tokens::{Purpose, Signature};
 use crate::wire::{self, Response, header};
 use crate::{E2b, envd};
+use hibernal_api::client::Result;
 
 const SANDBOX_ID: &str = "e2b-sandbox-id";
 const SANDBOX_PORT: &str = "e2b-sandbox-port";

@@ -5,7 +5,6 @@
 //!
 //! Its futures stay on the thread that made them, which must have a local runtime.
 
-mod api;
 mod door;
 mod envd;
 mod network;
@@ -19,13 +18,12 @@ use std::sync::Arc;
 use hibernal_api::names::ActorKey;
 use http::request::Parts;
 
-pub use api::{Channel, with_bearer};
 pub use network::Egress;
 pub use wire::{Response, Upload};
 
-use crate::api::Api;
 use crate::door::{Address, Door};
 use crate::tokens::Tokens;
+use hibernal_api::client::{Api, Channel};
 
 pub struct Config {
     /// The installation's.

@@ -5,7 +5,7 @@ use hibernal_api::egress::is_host_name;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use crate::api::Result;
+use hibernal_api::client::Result;
 
 const EVERYWHERE: &str = "0.0.0.0/0";
 

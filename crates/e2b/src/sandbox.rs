@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 use uuid::Uuid;
 
-use crate::api::{Api, Result, patiently};
 use crate::network::Network;
+use hibernal_api::client::{Api, Result, patiently};
 
 /// The name of both its label and its annotation.
 const MARK: &str = "e2b";

@@ -10,9 +10,9 @@ use http::Method;
 use http::request::Parts;
 use tonic::Status;
 
-use crate::api::Result;
 use crate::sandbox::Id;
 use crate::wire::Query;
+use hibernal_api::client::Result;
 
 #[derive(Clone, Copy)]
 pub enum Purpose {

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::api::Result;
+use hibernal_api::client::Result;
 
 /// The largest JSON message that a client may send.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;

@@ -4,6 +4,7 @@ use std::fmt::{Display, Write};
 use std::time::Duration;
 
 use hibernal_proxy::Refusal;
+use hibernal_telemetry::metrics::METRICS;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -58,6 +59,7 @@ impl Audit {
     }
 
     pub fn add(&self, line: String) {
+        if line.starts_with("allow") { &METRICS.egress_allowed } else { &METRICS.egress_denied }.inc();
         let mut pending = self.pending.lock();
         if let Some((_, count)) = pending.iter_mut().rev().take(RECENT).find(|(earlier, _)| *earlier == line)
         {

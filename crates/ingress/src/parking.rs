@@ -12,12 +12,14 @@ use hibernal_api::entrance::{Directory, Entrance, Waker};
 use hibernal_api::gate::Pass;
 use hibernal_api::names::ActorKey;
 use hibernal_proxy::Refusal;
+use hibernal_telemetry::metrics::METRICS;
 use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
+use tracing::{Instrument, Span};
 
 use crate::Config;
 
@@ -71,12 +73,15 @@ impl Lot {
         self.directory.entrance(actor).and_then(|entrance| Some((entrance.admit()?, entrance)))
     }
 
+    #[tracing::instrument(name = "wait for wake", skip_all)]
     pub async fn park(self: &Arc<Self>, actor: &ActorKey) -> Result<(Pass, Entrance), Refusal> {
         let _slot = self.slots.try_acquire().map_err(|_| {
             Refusal::unavailable("too many requests are waiting for actors to wake; try again")
         })?;
-        let mut attempt = self.join(actor);
-        let finished = timeout(self.wake_timeout, attempt.wait_for(Option::is_some)).await.map_err(|_| {
+        let (started, mut attempt) = (Instant::now(), self.join(actor));
+        let finished = timeout(self.wake_timeout, attempt.wait_for(Option::is_some)).await;
+        METRICS.ingress_wait_seconds.observe(started.elapsed().as_secs_f64());
+        let finished = finished.map_err(|_| {
             let reason = format!("actor {actor} is still waking after {:?}; try again", self.wake_timeout);
             Refusal::new(StatusCode::GATEWAY_TIMEOUT, reason)
         })?;
@@ -94,8 +99,9 @@ impl Lot {
         drop(attempts);
 
         let (lot, actor) = (self.clone(), actor.clone());
+        let first_waiter = Span::current();
         self.runtime.spawn(async move {
-            let outcome = lot.wake(&actor).await;
+            let outcome = lot.wake(&actor).instrument(first_waiter).await;
             lot.attempts.lock().remove(&actor);
             announce.send_replace(Some(outcome));
         });

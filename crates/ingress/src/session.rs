@@ -7,6 +7,8 @@ use hibernal_api::access::Certified;
 use hibernal_api::hosts::{ENTER_PATH, Target};
 use hibernal_api::names::ActorKey;
 use hibernal_proxy::{Busy, Lease, Outgoing, Pool, Refusal, Reply, Upload};
+use hibernal_telemetry::metrics::METRICS;
+use hibernal_telemetry::traces;
 use http::header::ALLOW;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode};
@@ -15,6 +17,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
+use tracing::Instrument;
+use tracing::field::Empty;
 
 use crate::actor::Actor;
 use crate::admission::{Admitted, Public};
@@ -76,9 +80,38 @@ impl Session {
                 Box::pin(browser::enter(&self.worker, &head, is_secure)).await
             }
             _ if head.uri.path() == events::PATH => Box::pin(self.send_events(busy, &head)).await,
+            _ if traces::are_on() => Box::pin(self.forward_traced(busy, &mut head, body)).await,
             _ => self.forward(busy, &mut head, body).await,
         };
-        answer.unwrap_or_else(Refusal::reply)
+        let response = answer.unwrap_or_else(Refusal::reply);
+        if let Some(class) = METRICS.ingress_requests.get(usize::from(response.status().as_u16() / 100 - 1)) {
+            class.inc();
+        }
+        response
+    }
+
+    /// The span ends with the head of the reply. It has no URL, which may hold a secret.
+    async fn forward_traced(&self, busy: Busy, head: &mut Parts, body: Upload) -> Answer {
+        let span = tracing::info_span!(
+            "ingress",
+            otel.kind = "server",
+            http.request.method = head.method.as_str(),
+            http.response.status_code = Empty,
+            hibernal.atespace = Empty,
+            hibernal.actor = Empty,
+        );
+        if let Ok(actor) = self.target(head).and_then(|target| target::actor(&target)) {
+            span.record("hibernal.atespace", actor.atespace.as_str())
+                .record("hibernal.actor", actor.name.as_str());
+        }
+        traces::continue_from(&head.headers, &span);
+        let answer = self.forward(busy, head, body).instrument(span.clone()).await;
+        let status = answer.as_ref().map_or_else(|refusal| refusal.status, Response::status);
+        span.record("http.response.status_code", i64::from(status.as_u16()));
+        if status.is_server_error() {
+            traces::mark_failed(&span, status);
+        }
+        answer
     }
 
     pub fn target<'a>(&'a self, head: &'a Parts) -> Result<Target<'a>, Refusal> {
@@ -113,6 +146,7 @@ impl Session {
         let port = target.port;
         let request = Outgoing::new(head, target::is_gateways)?;
         browser::hide_cookie(&mut request.head.headers);
+        traces::pass_on(&mut request.head.headers);
         request.send(body, lease, port, &self.worker.thread, busy).await
     }
 

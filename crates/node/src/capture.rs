@@ -10,6 +10,8 @@ use hibernal_api::ate::SnapshotFidelity;
 use hibernal_api::node::{CaptureRequest, Captured};
 use hibernal_sandbox::{Incarnation, blocking};
 use hibernal_snapshot::{Writer, Written};
+use hibernal_telemetry::metrics::METRICS;
+use tracing::{Instrument, info_span};
 
 use crate::LocalNode;
 use crate::instance::Running;
@@ -23,7 +25,8 @@ impl LocalNode {
             running.notebook.wants_suspend.store(false, Ordering::Relaxed);
             running.entrance.close();
             // Requests that outlast this are cut when the instance stops.
-            let _ = tokio::time::timeout(self.drain_timeout, running.entrance.drained()).await;
+            let drained = running.entrance.drained().instrument(info_span!("drain"));
+            let _ = tokio::time::timeout(self.drain_timeout, drained).await;
         }
         if running.desk.is_none() {
             // A first reseeding sets up the generators. Done in the golden, that is in no actor's delta.
@@ -34,6 +37,7 @@ impl LocalNode {
             Ok(written) => written,
             Err(error) => {
                 running.recorder.tell(format_args!("could not be saved: {error:#}"));
+                METRICS.snapshot_failures.inc();
                 self.make_disk_room().await;
                 return Err(error);
             }
@@ -50,6 +54,10 @@ impl LocalNode {
         });
         let (took, fidelity) = (started.elapsed(), request.fidelity);
         running.recorder.tell(format_args!("saved in {took:.1?} ({fidelity:?}, {new_bytes} new bytes)"));
+        let kind = if request.is_last { "suspend" } else { "checkpoint" };
+        METRICS.snapshot_seconds.of([kind]).observe(took.as_secs_f64());
+        METRICS.snapshot_bytes.inc_by(new_bytes);
+        tracing::debug!(actor = %running.actor.key, kind, seconds = took.as_secs_f64(), new_bytes, "saved");
         let runtimes = manifest.memory_bytes().map(|_| spec.runtime.id.names().into()).unwrap_or_default();
         Ok(Captured { objects, runtimes, new_objects })
     }
@@ -62,14 +70,14 @@ impl LocalNode {
         let writer = Writer::create(vault, snapshot.clone(), provenance, *hash_key, golden, previous, stamps);
 
         let began = Instant::now();
-        let (writer, paused) = tokio::join!(writer, running.pause());
+        let (writer, paused) = tokio::join!(writer, running.pause().instrument(info_span!("pause")));
         let filled = async { fill(writer?, paused.map(|()| running)?, *fidelity).await }.await;
         // The image of memory is a copy, so the workload need not wait for it to be stored.
         let released = if *is_last { Ok(()) } else { running.release().await };
         running.meter.lock().note_capture(began);
         let writer = filled?;
         released?;
-        Ok(blocking(move || writer.finish()).await?)
+        Ok(blocking(move || writer.finish()).instrument(info_span!("write packs")).await?)
     }
 }
 
@@ -77,7 +85,11 @@ async fn fill(mut writer: Writer, running: &Running, fidelity: SnapshotFidelity)
     let sandbox = Arc::clone(&running.sandbox);
     ensure!(!sandbox.has_ended(), "its workload has ended");
     if fidelity == SnapshotFidelity::Memory {
-        sandbox.checkpoint(writer.memory_dir()).await.context("cannot save its memory")?;
+        sandbox
+            .checkpoint(writer.memory_dir())
+            .instrument(info_span!("save memory"))
+            .await
+            .context("cannot save its memory")?;
     }
     blocking(move || {
         let disk = sandbox.disk()?;
@@ -87,6 +99,7 @@ async fn fill(mut writer: Writer, running: &Running, fidelity: SnapshotFidelity)
         }
         Ok(writer)
     })
+    .instrument(info_span!("save files"))
     .await
 }
 

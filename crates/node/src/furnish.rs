@@ -9,6 +9,7 @@ use hibernal_sandbox::Sandbox;
 use hibernal_snapshot::{Provenance, Stamps};
 use tokio_util::sync::DropGuard;
 use tonic::Status;
+use tracing::{Instrument, info_span};
 
 use crate::errors::{cancelled, failed};
 use crate::launch::{Launch, Memory};
@@ -79,7 +80,9 @@ impl LocalNode {
     ) -> Result<Furnished, Status> {
         let WakeRequest { template, origin, cancel, .. } = request;
         let gather = async {
-            let launch = Launch::plan(&self.machine, template.clone(), origin).await?;
+            let launch = Launch::plan(&self.machine, template.clone(), origin)
+                .instrument(info_span!("open snapshot"))
+                .await?;
             if *origin == Origin::Template {
                 self.pool.want_spares(&launch);
             }
@@ -89,9 +92,13 @@ impl LocalNode {
                 self.pool.expect_take(&launch);
             }
             let files = async { if fits { Ok(None) } else { launch.files().await.map(Some) } };
-            let (memory, files) =
-                tokio::try_join!(launch.memory(&self.machine), files).context("cannot read its snapshot")?;
-            anyhow::Ok((Start { launch, memory, turn: self.machine.turn().await }, files))
+            let (memory, files) = tokio::try_join!(
+                launch.memory(&self.machine).instrument(info_span!("fetch memory")),
+                files.instrument(info_span!("fetch files")),
+            )
+            .context("cannot read its snapshot")?;
+            let turn = self.machine.turn().instrument(info_span!("queue")).await;
+            anyhow::Ok((Start { launch, memory, turn }, files))
         };
         let (start, files) =
             cancel.run_until_cancelled(gather).await.ok_or_else(cancelled)?.map_err(failed)?;
@@ -118,7 +125,7 @@ impl LocalNode {
                 launch.prepare(&files, &self.machine, false).await.context("cannot make its sandbox")?;
             anyhow::Ok((Arc::new(sandbox), stamps, WakeTier::Unprepared))
         };
-        let (sandbox, stamps, tier) = find.await.map_err(failed)?;
+        let (sandbox, stamps, tier) = find.instrument(info_span!("prepare sandbox")).await.map_err(failed)?;
         let tier = if start.memory.is_some() { tier } else { WakeTier::Cold };
         let (provenance, fidelity) = (launch.provenance.clone(), launch.fidelity);
         Ok(Furnished { sandbox, stamps, tier, provenance, fidelity, start: Some(start) })
@@ -126,6 +133,7 @@ impl LocalNode {
 }
 
 /// A resident copy that will not go on is dropped, and the snapshot is restored in its place.
+#[tracing::instrument(name = "resume resident", skip_all)]
 async fn revive(kept: Kept, introduction: &Introduction) -> Option<Furnished> {
     let provenance = kept.remains.provenance.clone();
     let (sandbox, stamps) = unpark(Some(kept)).await?;

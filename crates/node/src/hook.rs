@@ -8,8 +8,10 @@ use hibernal_api::ate::WakeHook;
 use hibernal_api::hibernal::process_event::Event;
 use hibernal_api::hibernal::{Command, ExecRequest, ProcessEvent};
 use hibernal_api::node::WakeRequest;
+use hibernal_telemetry::traces;
 use prost::Message;
 use tokio::time::timeout;
+use tracing::Instrument;
 
 use crate::calls::status;
 use crate::instance::Running;
@@ -20,15 +22,20 @@ pub async fn run_all(request: &WakeRequest, running: &Running, is_clone: bool) -
     let containers = request.template.definition.containers.iter().enumerate();
     let hooks = containers.filter_map(|(index, container)| {
         let (WakeHook { command, timeout_seconds }, name) = (container.wake_hook.as_ref()?, &container.name);
+        let span = tracing::info_span!("wake hook", hibernal.container = name);
+        let env = env.map(|(name, value)| (name.into(), value.to_string())).into_iter();
         let command = Command {
             argv: command.iter().cloned().map(Into::into).collect(),
-            env: env.map(|(name, value)| (name.into(), value.to_string().into())).into(),
+            env: env
+                .chain(span.in_scope(traces::variables))
+                .map(|(name, value)| (name, value.into()))
+                .collect(),
             ..Default::default()
         };
         Some(async move {
             let ran = timeout(
                 Duration::from_secs(timeout_seconds.unsigned_abs().into()),
-                run(running, index, name, command),
+                run(running, index, name, command).instrument(span),
             );
             let ran = ran.await.with_context(|| format!("it did not end in {timeout_seconds} s")).flatten();
             ran.with_context(|| format!("the wake hook of container {name:?} failed"))

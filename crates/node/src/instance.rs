@@ -96,6 +96,7 @@ impl Running {
                 reason: note.reason.clone(),
                 time: Some(note.time.into()),
                 fetched_bytes: note.fetched_bytes.cast_signed(),
+                duration: note.took.and_then(|took| took.try_into().ok()),
             }),
             runtime: ate::ActorSandboxRuntime {
                 sandbox_class: SANDBOX_CLASS.into(),

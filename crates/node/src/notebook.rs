@@ -30,6 +30,7 @@ pub struct Note {
     pub reason: String,
     pub fetched_bytes: u64,
     pub time: SystemTime,
+    pub took: Option<Duration>,
     /// A capture has begun and has not been undone.
     pub is_held: bool,
     /// When each expires.

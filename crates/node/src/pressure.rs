@@ -16,7 +16,9 @@ impl LocalNode {
     pub(crate) async fn watch_resources(self: Arc<Self>, reserve: u64) {
         let mut last_short = None;
         while self.closing.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
-            let lacking = available_bytes().map_or(0, |available| reserve.saturating_sub(available));
+            let available = available_bytes();
+            self.take_census(available);
+            let lacking = available.map_or(0, |available| reserve.saturating_sub(available));
             if lacking > 0 {
                 last_short = Some(Instant::now());
             }

@@ -13,9 +13,11 @@ use hibernal_api::node::{
 };
 use hibernal_api::{ate, hibernal};
 use hibernal_sandbox::{MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, blocking};
+use hibernal_telemetry::metrics::METRICS;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::codegen::BoxStream;
+use tracing::Instrument;
 
 use crate::errors::{failed, not_running};
 use crate::launch::Launch;
@@ -105,7 +107,8 @@ impl Node for LocalNode {
     }
 
     async fn upload(&self, snapshot: &SnapshotRef) -> Result<(), Status> {
-        self.machine.vault.upload(snapshot).await.map_err(failed)
+        let uploaded = self.machine.vault.upload(snapshot).instrument(tracing::info_span!("upload")).await;
+        uploaded.inspect_err(|_| _ = METRICS.upload_failures.inc()).map_err(failed)
     }
 
     async fn carry_on(&self, actor: &ActorId) -> Result<(), Status> {

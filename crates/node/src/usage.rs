@@ -1,11 +1,26 @@
-//! What an instance uses now.
+//! What an instance uses now, and what the whole node holds.
 
 use std::time::SystemTime;
 
 use hibernal_api::ate::Resources;
 use hibernal_api::hibernal::Usage;
+use hibernal_telemetry::metrics::METRICS;
 
+use crate::LocalNode;
 use crate::instance::Running;
+
+impl LocalNode {
+    pub(crate) fn take_census(&self, available_bytes: Option<u64>) {
+        let instances = self.instances.read();
+        let frozen = instances.values().filter(|it| it.meter.lock().frozen_since.is_some()).count();
+        let awake = [("running", instances.len() - frozen), ("frozen", frozen)];
+        drop(instances);
+        for (kind, count) in awake.into_iter().chain(self.pool.census()).chain(self.pool.keeping.census()) {
+            METRICS.sandboxes.of([kind]).set(count as i64);
+        }
+        METRICS.available_memory_bytes.set(available_bytes.unwrap_or_default().cast_signed());
+    }
+}
 
 impl Running {
     /// Blocks. `None` if its sandbox has just gone.

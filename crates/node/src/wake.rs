@@ -2,11 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use hibernal_api::ate::{ActorCrash, WakeTier};
 use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
 use hibernal_sandbox::Incarnation;
+use hibernal_telemetry::metrics::METRICS;
+use hibernal_telemetry::traces;
+use tracing::field::Empty;
+use tracing::{Instrument, info_span};
 
 use crate::errors::{cancelled, failed};
 use crate::furnish::{Furnished, Start};
@@ -18,12 +22,34 @@ use crate::{LocalNode, crash, hook, trust, workload};
 
 impl LocalNode {
     pub(crate) async fn wake_up(&self, request: WakeRequest) -> Result<Instance, WakeError> {
+        let span = info_span!("node wake", hibernal.tier = Empty, hibernal.fetched_bytes = Empty);
+        let woken = self.wake_within_span(&request).instrument(span.clone()).await;
+        match &woken {
+            Ok(_) if request.origin == Origin::GoldenBuild => {}
+            Ok(Instance { wake, actor, .. }) => {
+                let tier = wake.tier().as_str_name().trim_start_matches("WAKE_TIER_");
+                let took = wake.duration.and_then(|it| Duration::try_from(it).ok()).unwrap_or_default();
+                span.record("hibernal.tier", tier).record("hibernal.fetched_bytes", wake.fetched_bytes);
+                METRICS.wake_seconds.of([tier]).observe(took.as_secs_f64());
+                METRICS.wake_fetched_bytes.inc_by(wake.fetched_bytes.unsigned_abs());
+                tracing::debug!(actor = %actor.key, tier, seconds = took.as_secs_f64(), "woke");
+            }
+            Err(error) => {
+                let outcome = if matches!(error, WakeError::Refused(_)) { "refused" } else { "crashed" };
+                traces::mark_failed(&span, outcome);
+                METRICS.wake_failures.of([outcome]).inc();
+            }
+        }
+        woken
+    }
+
+    async fn wake_within_span(&self, request: &WakeRequest) -> Result<Instance, WakeError> {
         let started = Instant::now();
         let memory = workload::limits(&request.template.definition).memory_with_overhead();
         let seat = self.room.admit(memory).map_err(WakeError::Refused)?;
-        let furnished = self.furnish(&request).await.map_err(WakeError::Refused)?;
+        let furnished = self.furnish(request).await.map_err(WakeError::Refused)?;
         let (sandbox, tier) = (furnished.sandbox.clone(), furnished.tier);
-        let running = match self.run(&request, furnished, seat).await {
+        let running = match self.run(request, furnished, seat, started).await {
             Ok(running) => running,
             Err(error) => {
                 sandbox.destroy().await;
@@ -45,6 +71,7 @@ impl LocalNode {
         request: &WakeRequest,
         furnished: Furnished,
         seat: Seat,
+        started: Instant,
     ) -> Result<Arc<Running>, WakeError> {
         let Furnished { sandbox, stamps, tier, provenance, fidelity, start } = furnished;
         let (actor, template, is_golden) =
@@ -60,6 +87,7 @@ impl LocalNode {
             reason: launch.map(|launch| launch.reason.clone()).unwrap_or_default(),
             fetched_bytes: launch.map_or(0, |launch| launch.fetched_bytes()),
             time: SystemTime::now(),
+            took: None,
             is_held: false,
             exit_code: None,
             holds: Default::default(),
@@ -81,14 +109,19 @@ impl LocalNode {
             sandbox.claim().map(|()| running)
         };
         let refused = |error| WakeError::Refused(failed(error));
-        let running = hand_over().map_err(refused)?;
+        let running = info_span!("hand over").in_scope(hand_over).map_err(refused)?;
 
         match request.cancel.run_until_cancelled(get_ready(request, &running, start)).await {
             Some(Ok(())) => {}
             Some(Err(crash)) => return Err(WakeError::Crashed(Box::new(running.explain(*crash).await))),
             None => return Err(WakeError::Refused(cancelled())),
         }
-        sandbox.limit_cpu().and_then(|()| Ok(running.notebook.keep()?)).map_err(refused)?;
+        let finish = || {
+            sandbox.limit_cpu()?;
+            running.notebook.change(|note| note.took = Some(started.elapsed()))?;
+            Ok(running.notebook.keep()?)
+        };
+        finish().map_err(refused)?;
         Ok(running)
     }
 }
@@ -101,11 +134,13 @@ async fn get_ready(
 ) -> Result<(), Box<ActorCrash>> {
     let sandbox = &running.sandbox;
     if let Some(Start { launch, memory, turn }) = start {
-        launch.start(sandbox, memory, true, request.exit_code).await?;
+        let phase = if memory.is_some() { info_span!("restore") } else { info_span!("boot") };
+        launch.start(sandbox, memory, true, request.exit_code).instrument(phase).await?;
         drop(turn);
-        launch.until_ready(sandbox).await?;
+        launch.until_ready(sandbox).instrument(info_span!("probe")).await?;
     }
-    let greeted = sandbox.greeted().await.map_err(|error| crash::of_start(sandbox, &error))?;
+    let greeted = sandbox.greeted().instrument(info_span!("greet")).await;
+    let greeted = greeted.map_err(|error| crash::of_start(sandbox, &error))?;
     if greeted.had_completed || request.exit_code.and(sandbox.exit_code()).is_some() {
         running.had_completed.store(true, Ordering::Relaxed);
     } else if request.origin != Origin::GoldenBuild {

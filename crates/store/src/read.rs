@@ -93,6 +93,11 @@ impl Store {
         self.select("state = $1", &[state.as_str_name()]).await
     }
 
+    pub async fn count_actors_in(&self, state: ActorState) -> Result<i64, Error> {
+        let query = sqlx::query_scalar("SELECT COUNT(*) FROM actors WHERE state = $1");
+        Ok(query.bind(state.as_str_name()).fetch_one(&self.readers).await?)
+    }
+
     pub async fn actors_on(&self, worker: &str) -> Result<Vec<ActorRecord>, Error> {
         self.select("worker = $1", &[worker]).await
     }

@@ -41,6 +41,9 @@ rules! {
     hibernal::ListUsageRequest => |request, _| {
         some_actors(&request.atespace, &request.name)
     }
+    hibernal::ListWakesRequest => |request, _| {
+        some_actors(&request.atespace, "")
+    }
 }
 
 fn some_actors(atespace: &str, name: &str) -> Checked {

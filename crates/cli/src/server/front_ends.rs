@@ -5,11 +5,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
+use hibernal_api::client::{Channel, with_bearer};
 use hibernal_api::hibernal::StreamEventsRequest;
 use hibernal_api::hibernal::hibernal_client::HibernalClient;
 use hibernal_api::names::ActorKey;
 use hibernal_control::Endpoint;
-use hibernal_e2b::{Channel, E2b, Outcome};
+use hibernal_e2b::{E2b, Outcome};
 use hibernal_ingress::{Claim, EventSource, Events, FrontEnd, Upload};
 use http::request::Parts;
 use http_body_util::BodyExt;
@@ -31,7 +32,7 @@ impl FrontEnds {
                 AbortOnDropHandle::new(runtime.spawn(endpoint.clone().answer(request, None, Arc::default())));
             async { Ok(call.await?) }
         }));
-        let own = hibernal_e2b::with_bearer(&channel, e2b.token.as_bytes())?;
+        let own = with_bearer(&channel, e2b.token.as_bytes())?;
         Ok(Arc::new(Self { e2b: E2b::new(e2b, channel)?, channel: own }))
     }
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use hibernal_api::admit::Gates;
 use hibernal_api::location::Location;
 use hibernal_api::quantity::parse_bytes;
+use hibernal_telemetry::LogFormat;
 
 use super::security::SecurityOptions;
 use crate::client::config::DEFAULT_DATA_DIR;
@@ -83,6 +84,12 @@ pub struct UpOptions {
     /// A registry that may use plain HTTP or any certificate, as one on loopback always may
     #[arg(long, value_name = "HOST[:PORT]")]
     pub insecure_registry: Vec<String>,
+    /// How to write the log, on standard error
+    #[arg(long, value_name = "FORMAT", value_enum, default_value = "text")]
+    pub log_format: LogFormat,
+    /// error, warn, info, or debug for each wake and snapshot too
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
     #[command(flatten)]
     pub security: SecurityOptions,
 }

@@ -1,7 +1,7 @@
 //! `up`: every role in one process.
 
 use std::convert::Infallible;
-use std::io::{ErrorKind, IsTerminal};
+use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -38,6 +38,8 @@ pub fn run(options: UpOptions) -> Result<()> {
     // What can fail for a plain reason comes first, so that it leaves nothing behind.
     doctor::require_fit_host()?;
     let found = runsc::search(&options.host)?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let exporter = runtime.block_on(async { hibernal_telemetry::start(options.log_format, options.log_level) })?;
     let sockets = Sockets {
         api: bind(options.api_addr, "--api-addr")?,
         gateway: bind(options.gateway_addr, "--gateway-addr")?,
@@ -48,9 +50,6 @@ pub fn run(options: UpOptions) -> Result<()> {
     let dir = DataDir::claim(&options.host.data_dir)?;
     hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
 
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    log.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
-    let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         let runsc = match found {
             Search::Found(runsc) => runsc,
@@ -70,6 +69,7 @@ pub fn run(options: UpOptions) -> Result<()> {
         node.close().await;
         served
     });
+    drop(exporter);
     // An import may still be waiting for its client.
     runtime.shutdown_background();
     result

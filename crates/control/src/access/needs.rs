@@ -50,6 +50,7 @@ needs! {
     ListTagsRequest,
     hibernal::WatchActorsRequest,
     hibernal::ListUsageRequest,
+    hibernal::ListWakesRequest,
     hibernal::ListSecretsRequest => |it| [Need::Role(Viewer, &it.atespace)];
     GetActorRequest, GetActorEgressPolicyRequest, hibernal::StreamLogsRequest, hibernal::StreamEventsRequest => |it| [over(Viewer, &it.actor)];
     GetActorTemplateRequest => |it| [over(Viewer, &it.actor_template)];

@@ -1,12 +1,13 @@
 //! Which role a user has where.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use hibernal_api::access::{MEMBER_PREFIX, Role};
 use hibernal_api::ate::{AccessPolicy, ObjectRef};
 use hibernal_api::cached::BRIEFLY;
 use hibernal_api::names::MAX_LABEL_LENGTH;
+use hibernal_store::Record;
 use tonic::Status;
 
 use super::Caller;
@@ -35,7 +36,7 @@ impl Control {
         Ok(())
     }
 
-    pub(super) async fn require(&self, user: &str, role: Role, atespace: &str) -> Result<()> {
+    pub(crate) async fn require(&self, user: &str, role: Role, atespace: &str) -> Result<()> {
         if self.role(user, atespace).await? >= Some(role) {
             return Ok(());
         }
@@ -60,10 +61,16 @@ impl Control {
         Ok(global.max(self.members(atespace).await?.get(user).copied()))
     }
 
+    /// Those that atespaces' own policies give.
+    pub(super) async fn atespace_roles(&self, user: &str) -> Result<BTreeMap<String, Role>> {
+        let role = |policy: AccessPolicy| Some((policy.reference().name, *members(&policy).get(user)?));
+        let policies = self.store.all().await.or_internal()?;
+        Ok(policies.into_iter().filter_map(role).filter(|(atespace, _)| !atespace.is_empty()).collect())
+    }
+
     async fn edits_anywhere(&self, user: &str) -> Result<bool> {
-        let edits = |policy: &AccessPolicy| members(policy).get(user).copied() >= Some(Role::Editor);
         Ok(self.role(user, "").await? == Some(Role::Owner)
-            || self.store.all().await.or_internal()?.iter().any(edits))
+            || self.atespace_roles(user).await?.values().any(|role| *role >= Role::Editor))
     }
 
     async fn members(&self, atespace: &str) -> Result<Arc<Members>> {

@@ -16,10 +16,13 @@ impl Control {
     pub(crate) async fn sign_in(&self, caller: &Caller) -> Result<SignInResponse> {
         let (user, access) = (caller.user(), &self.config.access);
         let has_own = access.user_atespaces && !matches!(caller, Caller::Installation);
+        let atespace = if has_own { self.own_atespace(user).await? } else { String::new() };
+        let roles = self.atespace_roles(user).await?.into_iter();
         Ok(SignInResponse {
             user: user.into(),
             global_role: self.role(user, "").await?.map(Role::name).unwrap_or_default().into(),
-            atespace: if has_own { self.own_atespace(user).await? } else { String::new() },
+            atespace,
+            atespace_roles: roles.map(|(atespace, role)| (atespace, role.name().into())).collect(),
             gateway: format!("{}://{}", access.gateway.0, access.gateway.1),
         })
     }

@@ -8,6 +8,7 @@ use hibernal_api::ate::control_server::ControlServer;
 use hibernal_api::hibernal::hibernal_server::HibernalServer;
 use hibernal_api::hibernal::workspace_server::WorkspaceServer;
 use hibernal_api::{DESCRIPTOR_SET, deferring_unknown_fields, pre_v1};
+use hibernal_telemetry::metrics;
 use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use tonic::body::Body;
@@ -16,6 +17,7 @@ use tonic::service::Routes;
 use tonic::{Code, Status};
 
 use super::Api;
+use super::observe::observed;
 
 /// Above the largest template that validation allows.
 const MAX_REQUEST_BYTES: usize = 32 << 20;
@@ -23,6 +25,7 @@ const MAX_REQUEST_BYTES: usize = 32 << 20;
 const MAX_PIECE_BYTES: usize = 5 << 20;
 /// Anyone may send these.
 const MAX_HEALTH_BYTES: usize = 1 << 10;
+const METRICS: &str = "/metrics";
 const HEALTH: &str = "/grpc.health.v1.Health/";
 
 #[derive(Clone)]
@@ -60,23 +63,42 @@ impl Endpoint {
 
     /// `is_known` is set once the caller has been authenticated.
     pub async fn answer(
+        self,
+        request: Request<Body>,
+        certified: Option<Certified>,
+        is_known: Arc<AtomicBool>,
+    ) -> Response<Body> {
+        observed(request, |request| self.route(request, certified, is_known)).await
+    }
+
+    async fn route(
         mut self,
         mut request: Request<Body>,
         certified: Option<Certified>,
         is_known: Arc<AtomicBool>,
     ) -> Response<Body> {
-        if let Some(document) = self.api.0.discovery_document(request.uri().path()) {
-            return json(&document);
+        if let Some(json) = self.api.0.discovery_document(request.uri().path()) {
+            let mut response = document(json.to_string(), "application/json");
+            response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("max-age=60"));
+            return response;
         }
         if request.uri().path().starts_with(HEALTH) {
             let Ok(response) = self.routes.call(request).await;
             return response;
         }
-        match self.api.0.authenticate(Proof::of(bearer(request.headers()), certified.as_ref())).await {
-            Ok((caller, _)) => request.extensions_mut().insert(caller),
-            Err(refusal) => return refuse(refusal, request.headers()),
-        };
+        let caller =
+            match self.api.0.authenticate(Proof::of(bearer(request.headers()), certified.as_ref())).await {
+                Ok((caller, _)) => caller,
+                Err(refusal) => return refuse(refusal, request.headers()),
+            };
         is_known.store(true, Ordering::Relaxed);
+        if request.uri().path() == METRICS {
+            return match self.api.0.metrics(&caller).await {
+                Ok(text) => document(text, metrics::CONTENT_TYPE),
+                Err(refusal) => refuse(refusal, request.headers()),
+            };
+        }
+        request.extensions_mut().insert(caller);
         let Ok(response) = deferring_unknown_fields(self.routes.call(request)).await;
         response
     }
@@ -91,18 +113,20 @@ fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
 
 fn refuse(status: Status, asked: &HeaderMap) -> Response<Body> {
     let is_grpc = asked.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
-    let is_unknown = status.code() == Code::Unauthenticated;
+    let code = status.code();
     let mut response = status.into_http();
     if !is_grpc {
-        *response.status_mut() =
-            if is_unknown { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE };
+        *response.status_mut() = match code {
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
     }
     response
 }
 
-fn json(document: &serde_json::Value) -> Response<Body> {
-    let mut response = Response::new(Body::new(document.to_string()));
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("max-age=60"));
+fn document(text: String, content_type: &'static str) -> Response<Body> {
+    let mut response = Response::new(Body::new(text));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }

@@ -67,6 +67,9 @@ serve! {
         let wanted = |key: &ActorKey| fits(&request.atespace, key.atespace.as_str()) && fits(&request.name, key.name.as_str());
         Ok(ListUsageResponse { actors: control.node.usage(&wanted).await })
     }
+    list_wakes(ListWakesRequest) -> ListWakesResponse {
+        Ok(ListWakesResponse { wakes: control.wakes.list(&request.atespace) })
+    }
 
     rotate_snapshot_key(RotateSnapshotKeyRequest) -> RotateSnapshotKeyResponse {
         let rewrapped = control.rotate_key().await? as i64;

@@ -21,6 +21,7 @@ macro_rules! serve {
 
 mod endpoint;
 mod hibernal;
+mod observe;
 mod pre_v1;
 mod substrate;
 mod workspace;

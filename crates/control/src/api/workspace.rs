@@ -5,6 +5,7 @@ use hibernal_api::admit::Admit;
 use hibernal_api::ate::ObjectRef;
 use hibernal_api::hibernal::*;
 use hibernal_api::node::{GuestCall, Span};
+use hibernal_telemetry::traces;
 use prost::Message;
 use prost::bytes::Bytes;
 use tonic::codegen::BoxStream;
@@ -71,7 +72,7 @@ macro_rules! relay {
 }
 
 relay! {
-    exec "Exec" one(ExecRequest: ExecRequest) -> all(BoxStream<ProcessEvent>), Lasting;
+    exec "Exec" traced(ExecRequest: ExecRequest) -> all(BoxStream<ProcessEvent>), Lasting;
     attach "Attach" one(AttachRequest: AttachRequest) -> all(BoxStream<ProcessEvent>), Lasting;
     send_input "SendInput" many(Streaming<SendInputRequest>: SendInputRequest) -> only(()), Lasting;
     signal "Signal" one(SignalRequest: SignalRequest) -> only(()), Brief;
@@ -100,6 +101,22 @@ impl Api {
         span: Span,
     ) -> Result<BoxStream<Bytes>> {
         self.call(self.let_in(request).await?.0, None, method, span).await
+    }
+
+    /// The command continues the call's trace, unless it was given one.
+    async fn traced(
+        &self,
+        request: Request<ExecRequest>,
+        method: &'static str,
+        span: Span,
+    ) -> Result<BoxStream<Bytes>> {
+        let (mut request, _) = self.let_in(request).await?;
+        if let Some(command) = &mut request.command {
+            for (name, value) in traces::variables() {
+                command.env.entry(name).or_insert(value.into());
+            }
+        }
+        self.call(request, None, method, span).await
     }
 
     async fn many<R: Piece>(

@@ -14,6 +14,7 @@ use hibernal_api::ate::{ActorCrash, ActorState, Completion, ObjectRef, Snapshot}
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{ActorId, Stop};
 use hibernal_store::{ActorRecord, Record};
+use hibernal_telemetry::metrics::METRICS;
 use tonic::Status;
 
 pub use self::resume::with_last_lines;
@@ -67,6 +68,7 @@ impl Control {
     async fn record_crash(&self, actor: &ActorRecord, crash: ActorCrash) -> Result<ActorRecord> {
         let id = id(actor)?;
         tracing::warn!("actor {} crashed: {}", id.key, crash.message.escape_debug());
+        METRICS.crashes.inc();
         let crashed = self.revise(actor, |actor| {
             leave_worker(actor, ActorState::Crashed);
             actor.count_crash(SystemTime::now());

@@ -7,6 +7,7 @@ use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
 use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
+use tracing::{Instrument, info_span};
 
 use super::{id, leave_worker, note_completion};
 use crate::errors::{self, Result, wrong_state};
@@ -47,6 +48,7 @@ impl Control {
         }
     }
 
+    #[tracing::instrument(skip_all, fields(hibernal.atespace = actor.metadata().atespace, hibernal.actor = actor.metadata().name))]
     pub(crate) async fn wake(
         &self,
         actor: &ActorRecord,
@@ -74,7 +76,10 @@ impl Control {
         match self.node.wake(request).await {
             Ok(mut instance) => {
                 instance.wake.reason = why_cold.unwrap_or(instance.wake.reason);
-                self.record_running(&actor, instance, &worker).await
+                if !actor.is_golden {
+                    self.wakes.add(actor.reference(), instance.wake.clone());
+                }
+                self.record_running(&actor, instance, &worker).instrument(info_span!("record")).await
             }
             Err(WakeError::Refused(refusal)) => {
                 self.revise(&actor, |actor| leave_worker(actor, ActorState::Suspended)).await?;

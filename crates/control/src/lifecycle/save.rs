@@ -27,15 +27,20 @@ impl Control {
         mode: DurabilityMode,
     ) -> Result<ActorRecord> {
         let (_lock, actor) = self.lock_settled(name, Taker::Call).await?;
-        if actor.state() != ActorState::Running {
-            return Err(wrong_state(&actor, "its newest snapshot already has all of it"));
-        }
-        self.reserve(&name.atespace, Demand::Storage).await?;
-        let actor = self.save(&actor, false, SnapshotFidelity::Unspecified, |_| ()).await?;
+        let actor = self.save_running(&actor).await?;
         if mode == DurabilityMode::Synchronous { self.upload_newest(actor).await } else { Ok(actor) }
     }
 
+    pub(crate) async fn save_running(self: &Arc<Self>, actor: &ActorRecord) -> Result<ActorRecord> {
+        if actor.state() != ActorState::Running {
+            return Err(wrong_state(actor, "its newest snapshot already has all of it"));
+        }
+        self.reserve(&actor.metadata().atespace, Demand::Storage).await?;
+        self.save(actor, false, SnapshotFidelity::Unspecified, |_| ()).await
+    }
+
     /// Adds a snapshot, makes `change` in the same write, and starts the upload.
+    #[tracing::instrument(skip_all, fields(hibernal.atespace = actor.metadata().atespace, hibernal.actor = actor.metadata().name))]
     pub(crate) async fn save(
         self: &Arc<Self>,
         actor: &ActorRecord,

@@ -15,8 +15,8 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::for_sdk;
-use crate::api::Result;
 use crate::wire::{self, MAX_MESSAGE_BYTES, Response, Upload, header};
+use hibernal_api::client::Result;
 
 const STREAM_TYPE: &str = "application/connect+json";
 const FRAME_HEAD: usize = 5;

@@ -14,7 +14,7 @@ use tonic::Streaming;
 
 use super::connect::Replies;
 use super::{Call, from_home, gather, is_missing, text};
-use crate::api::Result;
+use hibernal_api::client::Result;
 
 /// Before each key of a file's metadata, among its extended attributes.
 pub const METADATA_PREFIX: &str = "e2b.";

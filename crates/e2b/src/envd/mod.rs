@@ -23,10 +23,10 @@ use tonic::{Code, Status};
 use self::connect::{client_stream, server_stream, unary};
 pub use self::watchers::Watchers;
 use crate::E2b;
-use crate::api::{Channel, Result};
 use crate::door::MOST_REMEMBERED;
 use crate::sandbox::{Id, Sandbox};
 use crate::wire::{self, Query, Response, Upload, header};
+use hibernal_api::client::{Channel, Result};
 
 pub const PORT: u16 = 49983;
 pub const HEALTH: &str = "/health";

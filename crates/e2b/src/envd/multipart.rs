@@ -7,8 +7,8 @@ use memchr::memmem;
 use tonic::Status;
 
 use super::text;
-use crate::api::Result;
 use crate::wire::Upload;
+use hibernal_api::client::Result;
 
 const MAX_HEAD_BYTES: usize = 32 << 10;
 const MOST_HEADERS: usize = 16;

@@ -19,8 +19,8 @@ use tonic::{Code, Status};
 
 use super::connect::{Replies, Requests};
 use super::{Call, from_home, gather, is_missing, text};
-use crate::api::{Result, feed};
 use crate::wire::header;
+use hibernal_api::client::{Result, feed};
 
 /// Under what one request of the API may hold.
 const INPUT_PIECE: usize = 1 << 20;

@@ -16,8 +16,8 @@ use tonic::{Code, Status};
 use super::filesystem::{METADATA_PREFIX, metadata, name, required};
 use super::multipart::Multipart;
 use super::{Call, for_sdk, text};
-use crate::api::{Result, feed};
 use crate::wire::{self, Query, Response, Upload, header};
+use hibernal_api::client::{Result, feed};
 
 const METADATA_HEADER: &str = "x-metadata-";
 /// In one request. Its reply lists them all.

@@ -19,8 +19,8 @@ use uuid::Uuid;
 
 use super::Call;
 use super::filesystem::{About, change};
-use crate::api::Result;
 use crate::sandbox::Id;
+use hibernal_api::client::Result;
 
 const MOST_WATCHERS: usize = 1024;
 const MOST_PER_SANDBOX: usize = 32;

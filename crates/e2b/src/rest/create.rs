@@ -19,10 +19,10 @@ use uuid::Uuid;
 use super::Caller;
 use super::info::Size;
 use super::snapshots::bare;
-use crate::api::{Result, optional, patiently};
 use crate::network::Network;
 use crate::sandbox::{DEFAULT_TIMEOUT, Options, Sandbox, after, labels};
 use crate::wire::{self, Response, Unserved};
+use hibernal_api::client::{Result, optional, patiently};
 
 const FORK_TIMEOUT: u32 = 15;
 /// As in the SDKs.

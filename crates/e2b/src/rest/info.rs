@@ -15,10 +15,10 @@ use tonic::Status;
 use super::Caller;
 use super::page::Page;
 use super::snapshots::bare;
-use crate::api::Result;
 use crate::sandbox::{Sandbox, time};
 use crate::tokens::Purpose;
 use crate::wire::{self, Query, Response, rfc3339};
+use hibernal_api::client::Result;
 
 /// The SDKs enable every feature from this version on.
 const ENVD_VERSION: &str = "0.6.4";

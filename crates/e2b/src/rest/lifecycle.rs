@@ -18,10 +18,10 @@ use tonic::Status;
 
 use super::Caller;
 use super::info::Size;
-use crate::api::{Result, optional, patiently};
 use crate::network::Network;
 use crate::sandbox::{DEFAULT_TIMEOUT, Sandbox, after, fidelity};
 use crate::wire::{self, Response, Unserved};
+use hibernal_api::client::{Result, optional, patiently};
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -15,9 +15,9 @@ use percent_encoding::percent_decode_str;
 use tonic::Status;
 
 use crate::E2b;
-use crate::api::{Api, Result};
 use crate::sandbox::{Id, Sandbox, missing};
 use crate::wire::{self, Query, Response, Upload, header, parse};
+use hibernal_api::client::{Api, Result};
 
 pub const API_KEY: &str = "x-api-key";
 const DEFAULT_ATESPACE: &str = "default";

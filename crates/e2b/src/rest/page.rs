@@ -8,8 +8,8 @@ use http::{HeaderValue, StatusCode};
 use serde_json::Value;
 use tonic::Status;
 
-use crate::api::Result;
 use crate::wire::{self, Query, Response};
+use hibernal_api::client::Result;
 
 const MOST_ITEMS: usize = 100;
 

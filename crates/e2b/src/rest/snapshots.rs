@@ -17,9 +17,9 @@ use uuid::Uuid;
 
 use super::Caller;
 use super::page::Page;
-use crate::api::{Result, optional, patiently};
 use crate::sandbox::{Sandbox, fidelity, time};
 use crate::wire::{self, Query, Response, Unserved};
+use hibernal_api::client::{Result, optional, patiently};
 
 const PREFIX: &str = "e2b-";
 const SOURCE_LENGTH: usize = 10;

@@ -80,6 +80,12 @@ impl Keeping {
         self.kept.lock().iter().any(|kept| kept.is_resident() && is_it(&kept.remains))
     }
 
+    pub fn census(&self) -> [(&'static str, usize); 2] {
+        let kept = self.kept.lock();
+        let resident = kept.iter().filter(|kept| kept.is_resident()).count();
+        [("resident", resident), ("parked", kept.len() - resident)]
+    }
+
     /// Returns once the actor's memory is free, and its disk parked if that is worth it.
     pub async fn drop_resident(&self, actor_uid: &str) {
         match self.take(actor_uid) {

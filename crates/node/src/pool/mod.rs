@@ -129,6 +129,15 @@ impl Pool {
         self.squeezed.load(Ordering::Relaxed)
     }
 
+    pub fn census(&self) -> [(&'static str, usize); 2] {
+        let shelves = self.shelves.lock();
+        let count = |spares| {
+            let alike = shelves.iter().filter(|(label, _)| matches!(label, Label::Spares(_)) == spares);
+            alike.map(|(_, shelf)| shelf.sandboxes.len()).sum()
+        };
+        [("spare", count(true)), ("prepared", count(false))]
+    }
+
     /// Says whether there was any.
     pub async fn drop_stock(&self) -> bool {
         let stock: Vec<_> =

@@ -1,11 +1,11 @@
-//! Clients of the public API.
+//! Clients of the public API, for the front ends that translate to it.
 
 use std::time::Duration;
 
+use crate::ate::control_client::ControlClient;
+use crate::hibernal::hibernal_client::HibernalClient;
+use crate::hibernal::workspace_client::WorkspaceClient;
 use futures::{Stream, TryStreamExt};
-use hibernal_api::ate::control_client::ControlClient;
-use hibernal_api::hibernal::hibernal_client::HibernalClient;
-use hibernal_api::hibernal::workspace_client::WorkspaceClient;
 use http::HeaderValue;
 use http::header::AUTHORIZATION;
 use tokio::sync::mpsc;
@@ -53,7 +53,7 @@ impl Api {
     }
 }
 
-/// Tries again while the actor is busy with another operation, as E2B's clients expect.
+/// Tries again while the actor is busy with another operation.
 pub async fn patiently<T>(call: impl AsyncFn() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;
     loop {

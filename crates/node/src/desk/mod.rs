@@ -1,7 +1,10 @@
 //! What a workload may ask for itself, by HTTP to its gateway's address. The socket says who is asking.
 
+mod checkpoints;
+
 use std::convert::Infallible;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -22,6 +25,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use self::checkpoints::Checkpoints;
 use crate::Events;
 use crate::notebook::Notebook;
 
@@ -64,6 +68,7 @@ impl Desk {
 }
 
 async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, events: Events) {
+    let checkpoints = Checkpoints::new(&actor, &events);
     loop {
         let wants_suspend = AtomicBool::new(false);
         if let Ok((stream, _)) = listener.accept().await {
@@ -72,6 +77,7 @@ async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, e
                     (&Method::POST, "/events") => {
                         post(request, &actor, &events).await.unwrap_or_else(|refusal| refusal)
                     }
+                    (&Method::POST, "/checkpoint") => checkpoints.take().await,
                     _ => answer(request.method(), request.uri(), &notebook),
                 };
                 wants_suspend.store(status == StatusCode::ACCEPTED, Ordering::Relaxed);
@@ -80,11 +86,10 @@ async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, e
                 Ok::<_, Infallible>(response)
             });
             let mut http = http1::Builder::new();
-            let connection = http
-                .keep_alive(false)
-                .max_buf_size(HEAD_BYTES)
-                .serve_connection(TokioIo::new(stream), service);
-            let _ = timeout(CONNECTION_TIMEOUT, connection).await;
+            // With `half_close`, hanging up does not get round the rest after a checkpoint.
+            http.keep_alive(false).half_close(true).max_buf_size(HEAD_BYTES);
+            let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+            while timeout(CONNECTION_TIMEOUT, &mut connection).await.is_err() && checkpoints.is_busy() {}
         }
         // Only now, so that the reply is in the snapshot.
         if wants_suspend.into_inner() && !notebook.wants_suspend.swap(true, Ordering::Relaxed) {
@@ -124,7 +129,7 @@ fn answer(method: &Method, uri: &Uri, notebook: &Notebook) -> Answer {
         _ => {
             return (
                 StatusCode::NOT_FOUND,
-                "use POST /events, POST /suspend, PUT /holds/NAME?seconds=N or DELETE /holds/NAME\n".into(),
+                "use POST /events, /checkpoint or /suspend, PUT /holds/NAME?seconds=N or DELETE /holds/NAME\n".into(),
             );
         }
     };

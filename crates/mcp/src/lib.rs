@@ -1,0 +1,1 @@
+//! The Model Context Protocol, as a translation to Hibernal's API.
