@@ -79,6 +79,7 @@ def tour_workspace(api, space, template):
     actor = space.launch(template, labels=labels)
     actor.call_each()
     assert api.ListUsage(**actor.ref).actors[0].memory_bytes > 0
+    assert api.ListWakes(atespace=space.name).wakes[-1].actor.name == actor.name
     assert list(api.StreamEvents(actor=actor.ref)) == []
     assert next(api.WatchActors(**actor.ref)).actor.metadata.uid == actor.uid
 

@@ -134,10 +134,13 @@ def test_the_global_policy_gives_two_roles_and_cannot_remove_a_bootstrap_owner(s
     with refused("INVALID_ARGUMENT", "access_policy.bindings[0].role"):
         bind_globally(server, editor=[user.name])
     assert user.api.SignIn().global_role == ""
+    space = Atespace(server)
+    bind(space, editor=[user.name])
     for role in ("viewer", "owner"):
         policy = bind_globally(server, **{role: [user.name]})
         assert user.api.GetGlobalAccessPolicy(name="default") == policy
         assert user.api.SignIn().global_role == role
+        assert user.api.SignIn().atespace_roles == {space.name: "editor"}
 
     user.api.UpdateGlobalAccessPolicy(access_policy=access_policy(policy.metadata, viewer=["founder"]))
     with refused("PERMISSION_DENIED"):

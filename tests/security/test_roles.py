@@ -170,6 +170,8 @@ TABLE = [
     row("StreamEvents", VIEWERS, "OK", actor=REAL),
     row("ListUsage", VIEWERS, "OK", atespace="home"),
     row("ListUsage", GLOBAL_VIEWERS, "OK"),
+    row("ListWakes", VIEWERS, "OK", atespace="home"),
+    row("ListWakes", GLOBAL_VIEWERS, "OK"),
     row("RotateSnapshotKey", GLOBAL_OWNERS, "OK"),
     row("ListRuntimes", GLOBAL_VIEWERS, "OK"),
     row("RetireRuntime", GLOBAL_OWNERS, "NOT_FOUND", name=f"runsc-{'0' * 16}"),
