@@ -1,13 +1,13 @@
 # shellcheck shell=bash
 # Sourced, as root, by scripts that want a server to themselves.
 
-# start_server BINARY
+# start_server BINARY [FLAG...]
 # Starts a server that `hibernal` and `ask` then talk to. It stops, and its data goes, when the script ends.
 start_server() {
     BINARY=$1
-    SERVER_DIR=$(mktemp -d -p /var/tmp hibernal.XXXXXX)
+    SERVER_DIR=$(mktemp -d -p "${HIBERNAL_SCRATCH:-/var/tmp}" hibernal.XXXXXX)
     export HIBERNAL_CONFIG=$SERVER_DIR/data/client.json
-    "$BINARY" up --data-dir "$SERVER_DIR/data" --api-addr 127.0.0.1:0 --gateway-addr 127.0.0.1:0 \
+    "$BINARY" up --data-dir "$SERVER_DIR/data" --api-addr 127.0.0.1:0 --gateway-addr 127.0.0.1:0 "${@:2}" \
         2>"$SERVER_DIR/log" &
     SERVER_PID=$!
     trap stop_server EXIT
