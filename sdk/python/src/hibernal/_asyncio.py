@@ -1,0 +1,46 @@
+"""What the asyncio client does differently. `_blocking` has the same names."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import grpc
+
+Q = TypeVar("Q")
+T = TypeVar("T")
+
+Pending: TypeAlias = Awaitable[T]
+Pieces: TypeAlias = Iterable[bytes] | AsyncIterable[bytes]
+Channel: TypeAlias = grpc.aio.Channel
+if TYPE_CHECKING:
+    Unary: TypeAlias = grpc.aio.UnaryUnaryMultiCallable[Q, T]
+    Download: TypeAlias = grpc.aio.UnaryStreamMultiCallable[Q, T]
+    Upload: TypeAlias = grpc.aio.StreamUnaryMultiCallable[Q, T]
+
+Interrupted = asyncio.CancelledError
+Lock = asyncio.Lock
+secure_channel = grpc.aio.secure_channel
+sleep = asyncio.sleep
+run_blocking = asyncio.to_thread
+
+# The loop itself holds tasks only weakly.
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def start(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    task = asyncio.create_task(work())
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+
+
+async def pull(pieces: Pieces) -> AsyncGenerator[bytes, None]:
+    """An ordinary iterator may block, so it runs on another thread."""
+    if isinstance(pieces, AsyncIterable):
+        async for piece in pieces:
+            yield piece
+    else:
+        iterator = iter(pieces)
+        while (drawn := await asyncio.to_thread(next, iterator, None)) is not None:
+            yield drawn
