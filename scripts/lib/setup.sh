@@ -156,10 +156,13 @@ need_npm() { command -v npm >/dev/null || need_packages nodejs npm; }
 
 need_node_packages() {
     need_npm
+    # The tests install the TypeScript SDK from this cache, as they have no network.
+    export HIBERNAL_NPM_CACHE=$TARGET/npm
     # npm writes its own copy of the lock file last.
-    [[ $ROOT/node_modules/.package-lock.json -nt $ROOT/package-lock.json ]] && return
+    [[ $ROOT/node_modules/.package-lock.json -nt $ROOT/package-lock.json ]] &&
+        [[ -d $HIBERNAL_NPM_CACHE ]] && return
     say "Installing the packages of package.json"
-    npm ci --prefix "$ROOT" --ignore-scripts --loglevel error >&2
+    npm ci --prefix "$ROOT" --cache "$HIBERNAL_NPM_CACHE" --ignore-scripts --loglevel error >&2
 }
 
 need_python() {
@@ -173,6 +176,12 @@ need_python() {
     as_root "$PYTHON" -m pip install --quiet --requirement "$requirements" >&2 ||
         die "cannot install $requirements"
     as_root cp "$requirements" "$venv/requirements.txt"
+}
+
+# Generates the rest of the Python SDK in place, so that sdk/python/src can be imported.
+need_python_sdk() {
+    need_python
+    "$PYTHON" -B "$ROOT/sdk/python/generate.py" >&2
 }
 
 # Sets $WEED to SeaweedFS, which the tests use as S3.
