@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet, ServiceDescriptorProto
-from grpc_tools import protoc
+from grpc_tools import protoc  # type: ignore[import-untyped]
 
 HERE = Path(__file__).resolve().parent
 PACKAGE = HERE / "src/hibernal"
@@ -60,7 +60,9 @@ def relocated(source: str) -> str:
     """Moves protoc's module into hibernal.proto."""
     source = re.sub(r"from (substrate\.ateapi|hibernal)\.v1 import", "from . import", source)
     source = re.sub(r"'(substrate\.ateapi|hibernal)\.v1\.(\w+_pb2)'", r"'hibernal.proto.\2'", source)
-    source = re.sub(r"\b_Mapping\]", "_Mapping[str, object]]", source)
+    # A strict type checker refuses the bare Mapping.
+    source = source.replace("_Mapping]", "_Mapping[str, _Any]]")
+    source = source.replace("from typing import ", "from typing import Any as _Any, ")
     # It would demand a runtime as new as the build's protoc, though these protos use nothing recent.
     return re.sub(r"_runtime_version\.ValidateProtobufRuntimeVersion\(.*?\)\n", "", source, flags=re.DOTALL)
 
