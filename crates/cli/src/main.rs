@@ -32,6 +32,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     #[cfg(target_os = "linux")]
     #[command(flatten)]
@@ -52,7 +53,9 @@ fn main() -> ExitCode {
     let program = std::env::args_os().next().unwrap_or_default();
     let is_plugin = Path::new(&program).file_stem().is_some_and(|name| name == "kubectl-ate");
     let (binary, title) = if is_plugin { ("kubectl-ate", "kubectl ate") } else { ("hibernal", "hibernal") };
-    let matches = grammar().name(title).bin_name(title).get_matches();
+    let words: Vec<_> = std::env::args_os().collect();
+    let is_named = |verb: &str| words.iter().any(|word| word == verb);
+    let matches = grammar(is_named).name(title).bin_name(title).get_matches_from(&words);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     match run(cli, binary) {
         Err(error) if !error.is::<ClosedStdout>() => {
@@ -67,12 +70,14 @@ fn main() -> ExitCode {
 }
 
 /// Connection flags may stand before or anywhere after a client verb. They are not global to the
-/// whole program because the server has its own `--preview`.
-fn grammar() -> clap::Command {
+/// whole program because the server has its own `--preview`. Only the verbs that are `wanted` get them,
+/// since copying them to all would slow every start.
+fn grammar(wanted: impl Fn(&str) -> bool) -> clap::Command {
     let flags = client::Options::augment_args(clap::Command::new("flags"));
     Cli::command().mut_subcommands(|verb| {
-        if client::Command::has_subcommand(verb.get_name()) {
-            verb.args(flags.get_arguments().map(|flag| flag.clone().global(true)))
+        if wanted(verb.get_name()) && client::Command::has_subcommand(verb.get_name()) {
+            // The verb's own are added later, and keep their places in its help.
+            verb.args(flags.get_arguments().map(|flag| flag.clone().global(true))).next_display_order(0)
         } else {
             verb
         }
@@ -94,7 +99,7 @@ fn run(cli: Cli, binary: &str) -> anyhow::Result<()> {
         Command::Client(command) => client::run(command, &cli.connection, cli.output),
         Command::Completion { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut grammar(), binary, &mut script);
+            clap_complete::generate(shell, &mut grammar(|_| true), binary, &mut script);
             // The generator's bash script spells a hyphenated program name in two ways that must match.
             output::emit(String::from_utf8(script)?.replace("kubectl__subcmd__ate", "kubectl__ate"))
         }
@@ -107,13 +112,13 @@ mod tests {
 
     fn parse(line: &str) -> Result<Cli, clap::Error> {
         Cli::from_arg_matches(
-            &grammar().try_get_matches_from(["hibernal"].into_iter().chain(line.split(' ')))?,
+            &grammar(|_| true).try_get_matches_from(["hibernal"].into_iter().chain(line.split(' ')))?,
         )
     }
 
     #[test]
     fn the_grammar_is_consistent() {
-        grammar().debug_assert();
+        grammar(|_| true).debug_assert();
     }
 
     #[test]
@@ -164,6 +169,10 @@ mod tests {
             "delete actor Bad -a demo",
             "proxy actor a 80:0 -a demo",
             "run app --memory 512",
+            "mcp --allow-host example.com",
+            "mcp --http 127.0.0.1:0 --tls-cert cert.pem",
+            "mcp --http 127.0.0.1:0 --allow-origin example.com",
+            "mcp --http 127.0.0.1:0 --allow-origin https://*.example.com",
             "get access-policy",
             "get access-policy -a demo --global",
             "update quota -a demo",

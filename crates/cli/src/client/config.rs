@@ -79,7 +79,7 @@ fn variable(name: &str) -> Option<PathBuf> {
 }
 
 // Flags that override the file.
-#[derive(Debug, Default, PartialEq, Eq, clap::Args)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, clap::Args)]
 pub struct Options {
     /// The API's address [default: from $HIBERNAL_CONFIG, `hibernal login` or /var/lib/hibernal/client.json]
     #[arg(long, value_name = "HOST:PORT", help_heading = "Connection")]
@@ -123,7 +123,19 @@ impl Options {
         Ok(self.over(ClientConfig { api, ..Default::default() }))
     }
 
-    fn config(&self) -> Result<ClientConfig> {
+    /// For a verb that passes on its callers' tokens, and so must hold no credential of its own.
+    pub fn anonymous(&self) -> Result<ClientConfig> {
+        ensure!(!self.has_credential(), "each caller brings a token; leave out --token-file and --cert-file");
+        self.refuse_unsupported()?;
+        let saved = ClientConfig::load(&ClientConfig::path());
+        let ClientConfig { api, ca_file, server_name, .. } = match self.endpoint {
+            Some(_) => ClientConfig { ca_file: saved.unwrap_or_default().ca_file, ..Default::default() },
+            None => saved?,
+        };
+        Ok(self.over(ClientConfig { api, ca_file, server_name, ..Default::default() }))
+    }
+
+    pub fn config(&self) -> Result<ClientConfig> {
         self.refuse_unsupported()?;
         let saved = ClientConfig::load(&ClientConfig::path());
         let saved = if self.endpoint.is_none() {

@@ -124,7 +124,7 @@ impl Connection {
         Ok(body.map_err(anyhow::Error::from_boxed)?.to_bytes().into())
     }
 
-    fn transport(&self) -> Transport {
+    pub fn transport(&self) -> Transport {
         InterceptedService::new(self.channel.clone(), self.credentials.clone())
     }
 }

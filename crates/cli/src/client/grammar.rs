@@ -1,4 +1,7 @@
 //! Verbs and nouns, and the arguments that several of them share.
+//!
+//! `defer` builds a verb's arguments only if it is the one given. Under it, a doc comment on an `Args` type
+//! would replace the verb's own.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +12,12 @@ use hibernal_api::names::Label;
 
 use super::policies::{self, Scope};
 use super::{
-    access, actor, cp, e2b, events, exec, forward, import, launch, login, logs, process, proxy, quota, run,
-    secret, signing, snapshot, tag, template, tier, usage, wait, worker,
+    access, actor, console, cp, e2b, events, exec, forward, import, launch, login, logs, mcp, process, proxy,
+    quota, run, secret, signing, snapshot, tag, template, tier, usage, wait, worker,
 };
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run an image as an actor and print its URL; run it again to redeploy
     Run(run::RunArgs),
@@ -86,6 +90,10 @@ pub enum Command {
     Rotate(Rotate),
     /// Manage the keys that sign actors' JWTs, one step at a time
     Admin(signing::AdminArgs),
+    /// Print a link that signs a browser in to the web console, and open it
+    Console(console::ConsoleArgs),
+    /// Serve the Model Context Protocol, so that an agent can work in actors
+    Mcp(mcp::McpArgs),
     /// Sign in to a server, with a browser or --token-file, and use it from now on
     Login {
         /// The API, as https://HOST:PORT or HOST:PORT
@@ -99,6 +107,7 @@ pub enum Command {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Create {
     /// A namespace for actors and templates
     #[command(alias = "atespaces")]
@@ -133,6 +142,7 @@ pub enum Create {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Get {
     /// Atespaces
     #[command(alias = "atespaces")]
@@ -193,6 +203,7 @@ pub enum Get {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Update {
     /// An actor's template or settings, or the template of all with some labels
     #[command(alias = "actors")]
@@ -215,6 +226,7 @@ pub enum Update {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Delete {
     /// An empty atespace
     #[command(alias = "atespaces")]

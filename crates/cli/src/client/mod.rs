@@ -8,6 +8,7 @@ mod change;
 mod chunks;
 pub mod config;
 pub mod connection;
+mod console;
 pub mod container;
 pub mod cp;
 mod details;
@@ -23,6 +24,7 @@ mod launch;
 mod listen;
 mod login;
 mod logs;
+mod mcp;
 pub mod output;
 mod policies;
 mod policy;
@@ -56,6 +58,7 @@ use hibernal_api::hibernal::KeyPool;
 pub use output::Output;
 
 pub fn run(command: Command, options: &Options, output: Output) -> Result<()> {
+    output.prepare();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(dispatch(command, options, output));
     // A thread may still be reading standard input, or an archive that the server has refused.
@@ -196,6 +199,8 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         }
         Command::Admin(args) => signing::admin(&connect().await?, args, output).await,
 
+        Command::Console(args) => console::open(&connect().await?, args).await,
+        Command::Mcp(args) => mcp::serve(options, args).await,
         Command::Login { address } => login::login(options, address, output).await,
         Command::Logout => login::logout().await,
         Command::Whoami => login::whoami(&connect().await?, output).await,

@@ -7,7 +7,7 @@ use hibernal_api::ate::{self, Actor, Policy};
 use hibernal_api::manifest::{DurationError, parse_duration};
 use prost_types::Duration;
 
-/// A flag that is left out changes nothing.
+// A flag that is left out changes nothing.
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Policy (0s means never, and `inherit` takes the template's value)")]
 pub struct PolicyArgs {

@@ -7,6 +7,7 @@ use hibernal_api::hibernal;
 
 use super::{actor, calls, secret, template};
 
+const GAP: usize = 3;
 const MAX_ERROR_WIDTH: usize = 80;
 pub const NONE: &str = "<none>";
 
@@ -232,12 +233,17 @@ impl Table {
         for (column, width) in self.widths.iter_mut().enumerate() {
             *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
         }
-        let line = |row: &Vec<String>| {
-            let cells: Vec<_> =
-                row.iter().zip(&self.widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-            format!("{}\n", cells.join("   ").trim_end())
-        };
-        rows.iter().map(line).collect()
+        let blank = " ".repeat(self.widths.iter().max().unwrap_or(&0) + GAP);
+        let mut text = String::new();
+        for row in rows {
+            let start = text.len();
+            for (cell, width) in row.iter().zip(&self.widths) {
+                text.extend([cell, &blank[..width + GAP - cell.chars().count()]]);
+            }
+            text.truncate(start + text[start..].trim_end().len());
+            text.push('\n');
+        }
+        text
     }
 }
 

@@ -18,7 +18,9 @@ use super::Connection;
 
 /// How long to wait for another operation on the same resource to finish.
 const RETRY_BUDGET: Duration = Duration::from_secs(60);
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// Most operations take a few milliseconds, so the pause starts short and doubles.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 impl Connection {
     pub async fn create_atespace(&self, name: &Label) -> Result<Atespace> {
@@ -210,11 +212,12 @@ fn cannot(action: &str, object: &ObjectRef) -> String {
 }
 
 async fn retry_aborted<T>(call: impl AsyncFn() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + RETRY_BUDGET;
+    let (deadline, mut pause) = (Instant::now() + RETRY_BUDGET, FIRST_PAUSE);
     loop {
         match call().await {
             Err(error) if code(&error) == Some(Code::Aborted) && Instant::now() < deadline => {
-                sleep(RETRY_PAUSE).await
+                sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
             }
             result => return result,
         }

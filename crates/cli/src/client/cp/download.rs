@@ -33,10 +33,9 @@ struct Source {
 
 impl Remote {
     pub async fn download(&self, source: &Path, destination: &Path, follow: bool) -> Result<()> {
-        let found = self.source(source, follow).await?;
+        let (found, archive) = self.open(source, follow).await?;
         let place = Place::choose(source, found.kind, destination, local_kind(destination)?)?;
         ensure!(place.directory.is_dir(), "there is no directory {}", place.directory.display());
-        let archive = self.read(&found.path).await?;
         if let (None, Some(name)) = (&found.name, &place.name) {
             match DirBuilder::new().mode(found.mode & 0o777 | 0o700).create(place.directory.join(name)) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
@@ -59,11 +58,22 @@ impl Remote {
     }
 
     pub async fn download_to_stdout(&self, source: &Path, follow: bool) -> Result<()> {
-        let mut archive = self.read(&self.source(source, follow).await?.path).await?;
+        let (_, mut archive) = self.open(source, follow).await?;
         while let Some(chunk) = archive.message().await? {
             spawn_blocking(move || emit(chunk.data)).await??;
         }
         Ok(())
+    }
+
+    async fn open(&self, given: &Path, follow: bool) -> Result<(Source, Streaming<Chunk>)> {
+        if follow || asks_for_directory(given) {
+            let found = self.source(given, follow).await?;
+            let archive = self.read(&found.path).await?;
+            return Ok((found, archive));
+        }
+        // No link is followed, so the path is known and one round trip does.
+        let (found, archive) = tokio::join!(self.source(given, follow), self.read(given));
+        Ok((found?, archive?))
     }
 
     async fn source(&self, given: &Path, follow: bool) -> Result<Source> {

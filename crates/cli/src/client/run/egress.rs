@@ -64,6 +64,11 @@ pub struct Egress {
 }
 
 impl AllowArgs {
+    pub fn parse(hosts: &[String]) -> Result<Self> {
+        let one = |host: &String| destinations(host).with_context(|| format!("cannot allow {host}"));
+        Ok(Self { allow: hosts.iter().map(one).collect::<Result<_>>()? })
+    }
+
     pub fn rules(&self) -> Result<Vec<EgressRule>> {
         self.rules_with(BTreeMap::new(), &BTreeMap::new())
     }
