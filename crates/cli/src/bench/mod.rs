@@ -18,6 +18,7 @@ mod stock;
 mod stored;
 mod suspend;
 mod trial;
+mod verbs;
 mod wakes;
 mod workload;
 mod workspace;
@@ -98,6 +99,8 @@ enum Case {
     Exec,
     /// Copying a large file, and many small ones, in and out
     Files,
+    /// Each everyday verb as a whole process, and MCP tools, against the bare call
+    Verbs,
     /// Very many idle actors, and what the server then costs; takes most of an hour
     Density,
 }
@@ -179,6 +182,9 @@ impl Bench {
         if self.wants(Case::Exec) || self.wants(Case::Files) {
             workspace::measure(self).await?;
         }
+        if self.wants(Case::Verbs) {
+            verbs::measure(self).await?;
+        }
         if self.wants(Case::Density) {
             density::measure(self).await?;
         }
@@ -245,6 +251,7 @@ impl Bench {
             Case::Ingress | Case::Egress => &[Workload::Static],
             Case::Stored | Case::Density => &[Workload::Python],
             Case::Exec | Case::Files => &[workspace::WORKLOAD],
+            Case::Verbs => &[verbs::WORKLOAD],
             _ => self.workloads(),
         };
         self.wants(case) && workloads.contains(&workload)

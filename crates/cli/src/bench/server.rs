@@ -24,7 +24,7 @@ use crate::client::Connection;
 use crate::client::config::{self, ClientConfig};
 
 pub const ATESPACE: &str = "bench";
-const TEMPLATE: &str = "workload";
+pub const TEMPLATE: &str = "workload";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -109,10 +109,11 @@ impl Server {
         .await
     }
 
-    /// The same for actors in which only the guest runs.
-    pub async fn deploy_guest(&self, layout: &Path) -> Result<()> {
-        let container = json!({"name": "main", "image": self.import(layout).await?, "guestOnly": true});
-        self.create_template(json!({"containers": [container]})).await
+    /// The same for actors in which only the guest runs. Returns the image's reference.
+    pub async fn deploy_guest(&self, layout: &Path) -> Result<String> {
+        let image = self.import(layout).await?;
+        let container = json!({"name": "main", "image": image, "guestOnly": true});
+        self.create_template(json!({"containers": [container]})).await.map(|()| image)
     }
 
     async fn create_template(&self, mut template: Value) -> Result<()> {
