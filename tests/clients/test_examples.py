@@ -14,7 +14,6 @@ def run_example(server, space):
     def run(script, *flags):
         flags = ["--image", server.image("python"), "--atespace", space.name, *flags]
         env = {name: value for name, value in server.env.items() if name != "MODEL_URL"}
-        env["PYTHONPATH"] = str(ROOT / "sdk/python/src")
         done = subprocess.run(
             [sys.executable, "-B", script, *flags], cwd=ROOT, env=env, capture_output=True, text=True
         )

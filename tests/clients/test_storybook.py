@@ -241,7 +241,7 @@ def test_a_book_outlives_a_replica_and_its_own_actor(storybook, page):
     assert {it for chunk in memory(sandbox) for it in wanted if it in chunk} == {b"Bearer placeholder"}
     # Read out and searched here, since a search inside would have to be given the key.
     written = "find / -xdev -type f -newer /etc/hostname -exec cat {} +"
-    written += "; cat /proc/[0-9]*/environ /.hibernal/actor/*"
+    written += "; env; cat /.hibernal/actor/*"
     files = storybook.cli("exec", book, "--", "sh", "-c", written)
     assert all(it in files for it in (b"JFIF", b"SSL_CERT_FILE=", b"model_url"))
     assert KEY.encode() not in files

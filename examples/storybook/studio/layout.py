@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
+from reportlab import rl_config
 from reportlab.lib.enums import TA_CENTER
 from reportlab.lib.styles import ParagraphStyle
 from reportlab.pdfbase import pdfmetrics
@@ -13,8 +14,12 @@ from reportlab.platypus import Paragraph
 
 WIDTH, HEIGHT, MARGIN = 720, 560, 56
 PICTURE_BOTTOM = HEIGHT - WIDTH // 2
+# A page with more would be too small to read, so its lines are run together.
+MAX_LINES = 16
 PAPER, INK, FADED, COVER = "#fffaf0", "#33283a", "#857a80", "#2f4a4a"
 
+# Spelling the pictures out in ASCII is slow, and makes them a quarter larger.
+rl_config.useA85 = False
 FONT = TTFont("Book", "/usr/share/fonts/truetype/dejavu/DejaVuSerif.ttf")
 pdfmetrics.registerFont(FONT)
 
@@ -62,7 +67,8 @@ def write(canvas: Canvas, text: str, size: float, colour: str, bottom: float, to
     """Centres text between two heights, in smaller type if it would not fit."""
     text = text.translate({ord(it): "\ufffd" for it in unprintable(text)})
     # A Paragraph reads markup, which can name files and URLs.
-    markup = escape(text.strip()).replace("\n", "<br/>")
+    lines = escape(text.strip()).splitlines()
+    markup = ("<br/>" if len(lines) <= MAX_LINES else " ").join(lines)
     while True:
         style = ParagraphStyle(
             "",
