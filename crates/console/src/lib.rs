@@ -94,7 +94,13 @@ impl Console {
         answer.unwrap_or_else(wire::refusal)
     }
 
-    async fn route(&self, route: &str, bearer: &str, body: Upload<'_>, welcome: &dyn Fn()) -> Result<Response> {
+    async fn route(
+        &self,
+        route: &str,
+        bearer: &str,
+        body: Upload<'_>,
+        welcome: &dyn Fn(),
+    ) -> Result<Response> {
         let sessions = &self.sessions;
         let reply = match route {
             "link" => {
@@ -109,7 +115,13 @@ impl Console {
         Ok(wire::json(reply))
     }
 
-    async fn within_session(&self, route: &str, key: &str, body: Upload<'_>, welcome: &dyn Fn()) -> Result<Response> {
+    async fn within_session(
+        &self,
+        route: &str,
+        key: &str,
+        body: Upload<'_>,
+        welcome: &dyn Fn(),
+    ) -> Result<Response> {
         let session = self.sessions.find(key)?;
         welcome();
         let channel = &session.caller.channel;

@@ -24,6 +24,7 @@ pub struct Setup {
 pub struct Serving {
     pub tls: Arc<rustls::ServerConfig>,
     pub e2b: hibernal_e2b::Config,
+    pub console: hibernal_console::Config,
 }
 
 impl Setup {
@@ -31,6 +32,7 @@ impl Setup {
         let (security, gateway) = (&options.security, sockets.gateway.local_addr()?);
         let mut names = options.tls_name.clone();
         names.extend([sockets.api.local_addr()?, gateway].map(|address| dialable(address).ip().to_string()));
+        names.push(hibernal_console::LOCAL_HOST.into());
         names.extend(security.issuer.host().map(String::from));
         names.extend(security.domain.iter().flat_map(|domain| [domain.clone(), format!("*.{domain}")]));
         let Credentials { token, server, egress_client } = Credentials::load(dir, names)?;
@@ -47,6 +49,7 @@ impl Setup {
             egress: security.e2b_egress,
             public_ports: security.e2b_public_ports,
         };
+        let console = hibernal_console::Config { scheme, domain: e2b.domain.clone(), port: e2b.port };
         let access = AccessConfig {
             token,
             jwt_providers: security
@@ -77,7 +80,7 @@ impl Setup {
         };
         Ok(Self {
             control,
-            serving: Serving { tls: tls::server_config(&server, operators, client_cas)?, e2b },
+            serving: Serving { tls: tls::server_config(&server, operators, client_cas)?, e2b, console },
         })
     }
 }

@@ -9,6 +9,7 @@ use hibernal_api::client::{Channel, with_bearer};
 use hibernal_api::hibernal::StreamEventsRequest;
 use hibernal_api::hibernal::hibernal_client::HibernalClient;
 use hibernal_api::names::ActorKey;
+use hibernal_console::Console;
 use hibernal_control::Endpoint;
 use hibernal_e2b::{E2b, Outcome};
 use hibernal_ingress::{Claim, EventSource, Events, FrontEnd, Upload};
@@ -18,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 pub struct FrontEnds {
+    pub console: Arc<Console>,
     e2b: Arc<E2b>,
     /// With the installation's rights.
     channel: Channel,
@@ -25,7 +27,11 @@ pub struct FrontEnds {
 
 impl FrontEnds {
     /// Calls run on the current runtime, whichever thread makes them.
-    pub fn new(endpoint: Endpoint, e2b: hibernal_e2b::Config) -> Result<Arc<Self>> {
+    pub fn new(
+        endpoint: Endpoint,
+        e2b: hibernal_e2b::Config,
+        console: hibernal_console::Config,
+    ) -> Result<Arc<Self>> {
         let runtime = tokio::runtime::Handle::current();
         let channel = Channel::new(tower::service_fn(move |request| {
             let call =
@@ -33,7 +39,8 @@ impl FrontEnds {
             async { Ok(call.await?) }
         }));
         let own = with_bearer(&channel, e2b.token.as_bytes())?;
-        Ok(Arc::new(Self { e2b: E2b::new(e2b, channel)?, channel: own }))
+        let e2b = E2b::new(e2b, channel.clone())?;
+        Ok(Arc::new(Self { console: Console::start(console, channel), e2b, channel: own }))
     }
 }
 
@@ -41,12 +48,15 @@ impl FrontEnds {
 impl FrontEnd for FrontEnds {
     async fn claim(&self, head: &mut Parts, body: &mut Upload, welcome: &dyn Fn()) -> Option<Claim> {
         let cut = |error| Status::invalid_argument(format!("cannot read the request's body: {error}"));
-        Some(
-            match self.e2b.handle(head, body.into_data_stream().map_err(cut).boxed_local(), welcome).await? {
-                Outcome::Answer(response) => Claim::Answer(response),
-                Outcome::Forward(actor, port) => Claim::Forward(actor, port),
-            },
-        )
+        let body = body.into_data_stream().map_err(cut).boxed_local();
+        // First, since E2B's routes take any host, and serve actors' files.
+        if self.console.claims(head) {
+            return Some(Claim::Answer(self.console.answer(head, body, welcome).await.into()));
+        }
+        Some(match self.e2b.handle(head, body, welcome).await? {
+            Outcome::Answer(response) => Claim::Answer(response),
+            Outcome::Forward(actor, port) => Claim::Forward(actor, port),
+        })
     }
 }
 

@@ -39,7 +39,8 @@ pub fn run(options: UpOptions) -> Result<()> {
     doctor::require_fit_host()?;
     let found = runsc::search(&options.host)?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let exporter = runtime.block_on(async { hibernal_telemetry::start(options.log_format, options.log_level) })?;
+    let exporter =
+        runtime.block_on(async { hibernal_telemetry::start(options.log_format, options.log_level) })?;
     let sockets = Sockets {
         api: bind(options.api_addr, "--api-addr")?,
         gateway: bind(options.gateway_addr, "--gateway-addr")?,
@@ -80,7 +81,7 @@ async fn serve(
     sockets: Sockets,
     dir: &DataDir,
     runsc: PathBuf,
-    Serving { tls, e2b }: Serving,
+    Serving { tls, e2b, console }: Serving,
     control: Arc<Api>,
     node: Arc<LocalNode>,
 ) -> Result<()> {
@@ -94,13 +95,13 @@ async fn serve(
         listeners.push(Listener { socket, tls: Some(tls.clone()), connect_only: true });
     }
     let endpoint = Endpoint::new(Api::clone(&control)).await;
-    let front_ends = FrontEnds::new(endpoint.clone(), e2b)?;
+    let front_ends = FrontEnds::new(endpoint.clone(), e2b, console)?;
     let config = hibernal_ingress::Config {
         park_budget: options.parked_request_budget,
         park_max: options.parked_request_max,
         domain: options.security.domain.clone(),
         front_end: Some(front_ends.clone()),
-        events: Some(front_ends),
+        events: Some(front_ends.clone()),
         ..Default::default()
     };
     let gateway = Gateway::start(listeners, config, node.clone(), control.clone(), control.clone())?;
@@ -117,6 +118,7 @@ async fn serve(
         ..Default::default()
     };
     let file = dir.write(FILE_NAME, &(serde_json::to_string_pretty(&client)? + "\n"), Readers::Operator)?;
+    tracing::info!("the console is at {}; `hibernal console` signs you in", front_ends.console.url());
     tracing::info!(
         "ready: API on {}, gateway on {}, settings in {}",
         client.api,
@@ -132,6 +134,7 @@ async fn serve(
     }
     tracing::info!("stopping: suspending every running actor");
     dir.withdraw();
+    front_ends.console.stop();
     gateway.shutdown(options.drain_timeout).await;
     control.0.shutdown().await;
     let left = node.instances().len();
