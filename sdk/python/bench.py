@@ -12,6 +12,7 @@ import io
 import itertools
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -48,7 +49,7 @@ class Scale:
     batch: int
 
 
-FULL = Scale(seconds=0.2, samples=3, big_mib=256, actors=2000, files=1000, lines=30_000, batch=8)
+FULL = Scale(seconds=0.2, samples=3, big_mib=256, actors=2000, files=1000, lines=30_000, batch=4)
 TINY = Scale(seconds=0, samples=1, big_mib=4, actors=4, files=4, lines=10, batch=1)
 
 
@@ -149,8 +150,13 @@ class Bench:
     def ref(self, name: str) -> dict[str, str]:
         return {"atespace": self.atespace, "name": name}
 
-    def sweep(self) -> None:
-        self.client.delete_actors({"spent": "1"})
+    def sweep(self) -> object:
+        return self.client.delete_actors({"spent": "1"})
+
+    def rest(self) -> None:
+        """Lets the node make spares, so that neither side is left without one."""
+        self.sweep()
+        time.sleep(self.scale.seconds)
 
 
 def pieces(request: Any, data: bytes, first: dict[str, Any], **last: Any) -> Iterator[Any]:
@@ -197,6 +203,10 @@ def control_cases(bench: Bench, client: Any, raw: Raw, life: Any, job: Any) -> I
         request.annotations["a"] = next(NAMES)
         return raw.UpdateActor(actor=request)
 
+    def raw_logs() -> Any:
+        batches = yield raw.StreamLogs(actor=job.ref)
+        yield [line for batch in batches for line in batch.lines]
+
     def freshen() -> None:
         life.record = mine.refresh().record
 
@@ -209,12 +219,12 @@ def control_cases(bench: Bench, client: Any, raw: Raw, life: Any, job: Any) -> I
     yield Case("get", lambda: client.get("life"), lambda: raw.GetActor(actor=ref))
     yield Case(f"actors, {bench.scale.actors:,}", client.actors, lambda: Steps(pages()))
     yield Case(f"watch, {bench.scale.actors:,} present", sdk_watch, raw_watch)
-    yield Case("launch", lambda: client.launch(**spent), lambda: raw.LaunchActor(actor=new), bench.sweep)
+    yield Case("launch", lambda: client.launch(**spent), lambda: raw.LaunchActor(actor=new), bench.rest)
     yield Case(
         f"launch_many, {count}",
         lambda: client.launch_many([spent] * count),
         lambda: raw.LaunchActors(actors=[{"actor": new}] * count),
-        bench.sweep,
+        bench.rest,
     )
     yield Case(
         f"delete_actors, {count}",
@@ -252,7 +262,7 @@ def control_cases(bench: Bench, client: Any, raw: Raw, life: Any, job: Any) -> I
         mine.resume,
     )
     yield Case("wait, ended", job.wait, lambda: raw.GetActor(actor=job.ref))
-    yield Case(f"logs, {bench.scale.lines:,} lines", job.logs, lambda: raw.StreamLogs(actor=job.ref))
+    yield Case(f"logs, {bench.scale.lines:,} lines", job.logs, lambda: Steps(raw_logs()))
     yield Case("events", job.events, lambda: raw.StreamEvents(actor=job.ref))
     yield Case("link", life.link, lambda: raw.CreateActorLink(actor=ref))
 
@@ -296,7 +306,10 @@ def resource_cases(bench: Bench, client: Any, raw: Raw) -> Iterator[Case]:
 
 def command_cases(bench: Bench, raw: Raw, box: Any, cat: Any) -> Iterator[Case]:
     ref, size = bench.ref("box"), len(bench.quarter)
-    flood, process = ["head", "-c", str(size), "/dev/zero"], {"actor": ref, "process": {"pid": cat.pid}}
+    flood, process = (
+        ["dd", "if=/dev/zero", "bs=1M", f"count={size // MIB}"],
+        {"actor": ref, "process": {"pid": cat.pid}},
+    )
 
     def raw_exec(argv: list[str], **fields: Any) -> Any:
         return raw.Exec(actor=ref, command={"argv": [it.encode() for it in argv]}, **fields)
@@ -406,9 +419,14 @@ def start_cases(is_async: bool) -> Iterator[Case]:
     yield Case(
         "start Python and import",
         python(f"from hibernal import {kind.__name__}"),
-        python("import grpc, hibernal.proto.stubs"),
+        python("import hibernal.proto.stubs"),
     )
     yield Case("connect and call", lambda: Steps(sdk_connect()), lambda: Steps(raw_connect()))
+
+
+def cpu_time() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 async def measure(case: Case, scale: Scale, clock: Callable[[], float]) -> tuple[float, float]:
@@ -465,7 +483,7 @@ def main() -> None:
         "--cpu", action="store_true", help="report this process's CPU time, not the time taken"
     )
     arguments = parser.parse_args()
-    clock = time.process_time if arguments.cpu else time.perf_counter
+    clock = cpu_time if arguments.cpu else time.perf_counter
     atespace = f"bench-{os.urandom(4).hex()}"
     with hibernal.Client(atespace) as client, tempfile.TemporaryDirectory() as scratch:
         client.atespaces.create(atespace)

@@ -219,7 +219,7 @@ def test_a_process_takes_input_and_signals_across_a_suspend(box):
 
 
 def test_output_is_whole_or_said_to_be_missing(box):
-    command = ["head", "-c", str(3 * MIB), "/dev/zero"]
+    command = "dd if=/dev/zero bs=1M count=3 2>/dev/null"
     assert sum(len(it.data) for it in box.spawn(command).output()) == 3 * MIB
     unread = box.spawn(command, background=True)
     until(lambda: any(it.pid == unread.pid and it.HasField("exit") for it in box.processes()), "its end")
@@ -285,7 +285,7 @@ def test_trees_go_up_and_come_back(box, tmp_path):
     os.mkfifo(source / "fifo")
 
     box.files.upload(source, folder)
-    assert box.exec(f"ln run hard; test -x run && sh deep/link; readlink out", cwd=folder).stdout == (
+    assert box.exec("ln run hard; test -x run && sh deep/link; readlink out", cwd=folder).stdout == (
         f"ran\n{tmp_path}\n"
     )
     for _ in range(2):
@@ -334,7 +334,8 @@ def test_templates_and_images(client, space, tmp_path):
         client.images.load(tmp_path)
     manifest = f"""\ufeffmetadata: {{name: web}}
         containers:
-        - {{name: main, image: {name}, env: [{{name: V, value: 3.10}}], wakeupProbe: {{httpGet: {{port: 80}}}}}}
+        - {{name: main, image: {name}, env: [{{name: V, value: 3.10}}],
+           wakeupProbe: {{httpGet: {{port: 80}}}}}}
         resources: {{limits: {{cpuMillicores: 500m, memory_bytes: 128Mi}}}}
         """
     (tmp_path / "web.yaml").write_text(manifest.replace("\n        ", "\r\n"))

@@ -66,7 +66,7 @@ def operator_ca(tmp_path_factory):
 @pytest.fixture(scope="module")
 def own_server(tmp_path_factory, operator_ca):
     """It has TLS on its gateway, traces, and lets actors reach loopback."""
-    leaf = operator_ca.issue("localhost")
+    leaf = operator_ca.issue("hibernal.test")
     flags = ["--tls-cert", leaf.cert_file, "--tls-key", leaf.key_file, "--pool-memory", "0"]
     flags += ["--egress-allow-private", "127.0.0.1/32", "--drain-timeout", "100ms"]
     # Nothing listens there. It only turns tracing on.
@@ -205,14 +205,19 @@ def test_trust_and_certificates(connect, own_server, operator_ca, tmp_path):
     identity = workload_id()
     bind(space, editor=[identity])
     certificate = Authority.of_server(own_server, tmp_path).issue(identity).file
-    endpoint = own_server.config["api"].replace("127.0.0.1", "localhost")
-    by_operator = {"endpoint": endpoint, "token": own_server.token, "ca_file": operator_ca.file}
+    # As `hibernal login` saves it for a server with its operator's certificate.
+    saved = own_server.config | {
+        "ca_file": str(operator_ca.file),
+        "server_name": "hibernal.test",
+        "gateway": "",
+    }
+    (tmp_path / "client.json").write_text(json.dumps(saved))
     assert connect(config=own_server.config_file, cert_file=certificate).whoami().user == identity
-    for options in ({}, {"cert_file": certificate}, by_operator):
-        handle = connect(space.name, config=own_server.config_file, **options).get(actor.name)
+    for options in ({}, {"cert_file": certificate}, {"config": tmp_path / "client.json"}):
+        handle = connect(space.name, **{"config": own_server.config_file} | options).get(actor.name)
         assert until(lambda handle=handle: handle.request("GET").text == "hi\n", "httpd")
     with pytest.raises(hibernal.ConfigError, match="cannot trust the server"):
-        connect(**by_operator | {"ca_file": Authority(tmp_path).file}).whoami()
+        connect(config=own_server.config_file, ca_file=Authority(tmp_path).file).whoami()
     space.empty()
 
 

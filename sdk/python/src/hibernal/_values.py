@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping
 from datetime import timedelta
-from fractions import Fraction
 from typing import Literal, TypeVar
 
 from google.protobuf import duration_pb2
@@ -53,10 +52,12 @@ def duration(value: Duration | None) -> duration_pb2.Duration | None:
 
 
 def size(value: Size) -> int:
+    if isinstance(value, int) and value >= 0:
+        return value
     match = re.fullmatch(f"{_NUMBER}([A-Za-z]*)", str(value))
     if not match or match[2] not in _SIZE_UNITS:
         raise InvalidArgument(f"{value!r} is not a size; write it as a number of bytes, 512Mi or 2G")
-    return int(Fraction(match[1]) * _SIZE_UNITS[match[2]])
+    return round(float(match[1]) * _SIZE_UNITS[match[2]])
 
 
 def choice(what: str, value: str, choices: Mapping[str, T]) -> T:

@@ -282,9 +282,10 @@ class AsyncActor:
         **options: Unpack[CommandOptions],
     ) -> Result:
         """Runs a command to its end: a list as it is, or a string by /bin/sh. An interruption kills it."""
+        limit = _values.size(max_output)
         process = await AsyncProcess._start(self._session, self.ref, describe(command, options), options)
         try:
-            return await process.wait(check=check, max_output=max_output)
+            return await process.wait(check=check, max_output=limit)
         except io.Interrupted:
             await process._abandon()
             raise

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from itertools import dropwhile
 
 from .. import errors, proto
 from .._models import Event
 from .session import AsyncSession
+
+# The furthest that a log's clock may step back with no line repeated after a reconnection.
+CLOCK_STEP_NANOS = 60 * 10**9
 
 
 def events(session: AsyncSession, request: proto.StreamEventsRequest) -> AsyncGenerator[Event, None]:
@@ -27,27 +32,34 @@ class LogPlace:
     """
 
     def __init__(self) -> None:
-        self._newest = self._last = (0, 0)
-        self._seen_at_last = self._to_skip = 0
+        self._newest = self._last = self._seen_at_last = self._to_skip = 0
+        self._is_at_start = True
 
     def rewind(self) -> None:
-        self._to_skip = self._seen_at_last
+        self._to_skip, self._is_at_start = self._seen_at_last, True
 
     def unseen(self, batch: proto.LogBatch) -> list[proto.LogLine]:
-        lines = []
-        for line in batch.lines:
-            stamp = line.time
-            time = (stamp.seconds, stamp.nanos)
-            # A time beyond all that were seen means that the place itself is no longer kept.
-            if self._to_skip and time <= self._newest:
-                self._to_skip -= time == self._last
-                continue
-            if time != self._last:
-                self._last, self._newest = time, max(time, self._newest)
-                self._seen_at_last = self._to_skip = 0
-            self._seen_at_last += 1
-            lines.append(line)
+        lines = list(batch.lines)
+        if self._to_skip:
+            lines = list(dropwhile(self._was_seen, lines))
+        if lines:
+            # Only the batch's end is looked at, as reading every line's time would triple the cost.
+            last = lines[-1].time.ToNanoseconds()
+            begin = bisect_left(lines, True, key=lambda line: line.time.ToNanoseconds() == last)
+            self._seen_at_last = len(lines) - begin + (self._seen_at_last if last == self._last else 0)
+            self._last, self._newest = last, max(last, self._newest)
         return lines
+
+    def _was_seen(self, line: proto.LogLine) -> bool:
+        time = line.time.ToNanoseconds()
+        # Then the place itself is no longer kept.
+        if time > self._newest + (0 if self._is_at_start else CLOCK_STEP_NANOS):
+            self._to_skip = 0
+        self._is_at_start = False
+        if not self._to_skip:
+            return False
+        self._to_skip -= time == self._last
+        return True
 
 
 def logs(

@@ -175,7 +175,7 @@ class AsyncProcess:
 
     async def wait(self, *, check: bool = False, max_output: _values.Size = MAX_OUTPUT_BYTES) -> Result:
         """Waits for its end. The result has the last `max_output` bytes of each stream that were unread."""
-        limit = max_output if isinstance(max_output, int) and max_output >= 0 else _values.size(max_output)
+        limit = _values.size(max_output)
         while piece := await self._next_output():
             output, data, skipped = piece
             self._tails[output.is_stderr].add(data, limit)

@@ -94,14 +94,16 @@ class AsyncSecrets(AsyncCollection[proto.Secret]):
         new = proto.Secret(metadata=metadata, granted_atespaces=_values.several("grant", grant))
 
         async def attempt() -> proto.Secret:
-            with suppress(errors.AlreadyExists):
+            with suppress(errors.NotFound):
+                secret = await self.get(name) if grant is None else new
+                update = proto.UpdateSecretRequest(secret=secret, value=data)
+                return await session.once(session.hibernal.UpdateSecret, update)
+            try:
                 return await session.once(
                     session.hibernal.CreateSecret, proto.CreateSecretRequest(secret=new, value=data)
                 )
-            secret = await self.get(name) if grant is None else new
-            return await session.once(
-                session.hibernal.UpdateSecret, proto.UpdateSecretRequest(secret=secret, value=data)
-            )
+            except errors.AlreadyExists as error:
+                raise errors.Aborted(error.message) from None
 
         return await session.retrying(attempt, repeatable=True)
 
