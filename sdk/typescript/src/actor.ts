@@ -56,20 +56,25 @@ interface SnapshotOptions extends Abortable {
   durable?: boolean | undefined;
 }
 
-/** A handle on an actor. Its fields are as of its last lifecycle call. `await using` deletes it. */
+/**
+ * A handle on an actor. Its fields are as of its last lifecycle call. `await using` deletes the actor only
+ * if the handle came from a launch or a fork.
+ */
 export class Actor implements AsyncDisposable {
   readonly atespace: string;
   readonly name: string;
   readonly uid: string;
   readonly #connection: Connection;
   readonly #ref: Ref;
+  readonly #isOwned: boolean;
   #record: proto.Actor;
 
   /** @internal */
-  constructor(connection: Connection, record: proto.Actor) {
+  constructor(connection: Connection, record: proto.Actor, { isOwned = false } = {}) {
     ({ atespace: this.atespace, name: this.name, uid: this.uid } = record.metadata!);
     this.#connection = connection;
     this.#ref = { atespace: this.atespace, name: this.name };
+    this.#isOwned = isOwned;
     this.#record = record;
   }
 
@@ -198,7 +203,7 @@ export class Actor implements AsyncDisposable {
     const { actors } = await this.#connection.atMostOnce(options, (raw, call) =>
       raw.hibernal.forkActor({ actor: this.#ref, clones: named }, call),
     );
-    return actors.map((record) => new Actor(this.#connection, record));
+    return actors.map((record) => new Actor(this.#connection, record, { isOwned: true }));
   }
 
   /** Names its present state, for `launch({ tag })`. A `published` tag is open to other atespaces. */
@@ -224,8 +229,8 @@ export class Actor implements AsyncDisposable {
       .catch(ignoring(NotFoundError));
   }
 
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.delete();
+  async [Symbol.asyncDispose](): Promise<void> {
+    if (this.#isOwned) await this.delete();
   }
 
   /** Until it is in that state, or one of those. Throws if it is deleted, or crashes and will not recover. */
@@ -306,6 +311,7 @@ export class Actor implements AsyncDisposable {
   }
 
   #keep(record: proto.Actor | undefined): this {
+    if (record && record.metadata?.uid !== this.uid) throw this.#gone();
     this.#record = record ?? this.#record;
     return this;
   }
@@ -321,14 +327,12 @@ export class Actor implements AsyncDisposable {
   }
 
   async #until(call: Abortable, isReached: () => Promise<boolean>): Promise<void> {
-    let version: bigint | undefined;
+    let isSeen = false;
     for await (const { kind, actor } of journal.changes(this.#connection, this.#ref, call)) {
-      if (kind === proto.ChangeKind.SYNCED && version === undefined) throw this.#gone();
+      if (kind === proto.ChangeKind.SYNCED && !isSeen) throw this.#gone();
       if (actor?.metadata?.uid !== this.uid) continue;
       if (kind === proto.ChangeKind.DELETED) throw this.#gone();
-      // Changes that were made as the watch began may follow a newer record.
-      if (actor.metadata.version <= (version ?? -1n)) continue;
-      version = actor.metadata.version;
+      isSeen = true;
       this.#keep(actor);
       if (await isReached()) return;
       if (this.state !== "crashed") continue;

@@ -72,6 +72,7 @@ export class Client implements Disposable {
     const request = launchRequest(spec, await this.#scope.home(options));
     return this.#actor(
       await this.#connection.repeatable(options, (raw, call) => raw.hibernal.launchActor(request, call)),
+      { isOwned: true },
     );
   }
 
@@ -89,7 +90,7 @@ export class Client implements Disposable {
       }
       if (pending.size) throw new UnavailableError(`the server left ${pending.size} launches undone`);
     });
-    for await (const result of results) yield this.#outcome(result);
+    for await (const result of results) yield this.#outcome(result, { isOwned: true });
   }
 
   /** By `NAME` or `ATESPACE/NAME`. It wakes nothing. */
@@ -139,15 +140,15 @@ export class Client implements Disposable {
     this.close();
   }
 
-  #actor(record: proto.Actor): Actor {
-    return new Actor(this.#connection, record);
+  #actor(record: proto.Actor, { isOwned = false } = {}): Actor {
+    return new Actor(this.#connection, record, { isOwned });
   }
 
-  #outcome({ index, actor, code, message }: proto.ActorResult): Outcome {
+  #outcome({ index, actor, code, message }: proto.ActorResult, { isOwned = false } = {}): Outcome {
     const name = actor?.metadata?.name ?? "";
     return code
       ? { index, name, error: statusError(code, message) }
-      : { index, name, actor: this.#actor(actor!) };
+      : { index, name, actor: this.#actor(actor!, { isOwned }) };
   }
 }
 

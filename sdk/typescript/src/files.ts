@@ -148,13 +148,16 @@ export class Files {
     );
   }
 
-  /** Copies a file to the local name `to`, or a directory's contents into it. */
-  async download(path: string, to: string, options: FileOptions = {}): Promise<void> {
+  /**
+   * Copies a file to the local name `to`, or a directory's contents into it. Gives the names of the links
+   * that were left out because they may lead outside the directory.
+   */
+  async download(path: string, to: string, options: FileOptions = {}): Promise<string[]> {
     const { isDirectory, mode } = await this.stat(path, options);
-    await this.#connection.repeatable(options, (raw, call) =>
+    return this.#connection.repeatable(options, (raw, call) =>
       isDirectory
         ? local.unpack(to, dataOf(raw.workspace.readArchive(this.#at(`${path}/.`, options), call)))
-        : local.writeFile(to, mode, this.#read(path, options, call)),
+        : local.writeFile(to, mode, this.#read(path, options, call)).then(() => []),
     );
   }
 

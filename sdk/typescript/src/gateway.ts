@@ -105,8 +105,20 @@ export class Gateway {
     }
     const url = new URL(text);
     if (["0.0.0.0", "[::]"].includes(url.hostname)) url.hostname = config.api.hostname;
+    // Whatever has that port on this machine would be sent the token, with no certificate to check.
+    if (url.protocol === "http:" && isThisMachine(url) && !isThisMachine(config.api)) {
+      throw new ConfigError(
+        `the gateway of the server at ${config.api.host} listens only on its loopback (${url.host}); ` +
+          "start the server with --gateway-addr",
+      );
+    }
     return url;
   }
+}
+
+/** `URL` has put an address in its one normal form. */
+function isThisMachine({ hostname }: URL): boolean {
+  return /^((.+\.)?localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[::(1|ffff:7f..:\w+)?\])$/.test(hostname);
 }
 
 /** Adds the body's type to `headers`, unless they have one. */

@@ -106,6 +106,8 @@ export async function* changes(
   // The opening list has no revisions, so a break makes it start again. Only what differs is passed on.
   const told = new Map<string, proto.Actor>();
   let missing = new Map(told);
+  // Writes that were made as the watch began are in the list, and follow it too.
+  const listedVersions = new Map<string, bigint>();
   const stream = connection.stream(options, (raw, call) => {
     missing = new Map(told);
     return raw.hibernal.watchActors(request, call);
@@ -116,6 +118,7 @@ export async function* changes(
       const { uid, version } = actor.metadata;
       const before = told.get(uid)?.metadata?.version;
       told.set(uid, actor);
+      listedVersions.set(uid, version);
       missing.delete(uid);
       if (before === undefined) yield change;
       else if (before !== version) yield { kind: proto.ChangeKind.UPDATED, revision, actor };
@@ -125,6 +128,10 @@ export async function* changes(
     missing.clear();
     told.clear();
     request.afterRevision = revision;
+    const { uid = "", version = 0n } = actor?.metadata ?? {};
+    const isWrite = kind === proto.ChangeKind.CREATED || kind === proto.ChangeKind.UPDATED;
+    if (isWrite && version <= (listedVersions.get(uid) ?? -1n)) continue;
+    listedVersions.delete(uid);
     yield change;
   }
 }

@@ -161,20 +161,22 @@ export class Process implements AsyncDisposable {
   /** To its process group. A number is Linux's. */
   async signal(which: SignalName | number, options: Abortable = {}): Promise<void> {
     const signal = typeof which === "number" ? which : SIGNALS.findIndex((it) => `SIG${it}` === which) + 1;
-    await this.#connection.atMostOnce(options, (raw, call) =>
-      raw.workspace.signal({ ...this.#target, signal }, call),
-    );
+    await this.#connection.atMostOnce(options, async (raw, call) => {
+      await this.#confirm(call);
+      await raw.workspace.signal({ ...this.#target, signal }, call);
+    });
   }
 
-  /** Sends SIGKILL, unless it has ended. */
+  /** Sends SIGKILL, unless it has ended or is gone. */
   async kill(options: Abortable = {}): Promise<void> {
     if (!this.#exit) await this.signal("SIGKILL", options).catch(ignoring(NotFoundError));
   }
 
   async resize(columns: number, rows: number, options: Abortable = {}): Promise<void> {
-    await this.#connection.repeatable(options, (raw, call) =>
-      raw.workspace.resize({ ...this.#target, size: { columns, rows } }, call),
-    );
+    await this.#connection.repeatable(options, async (raw, call) => {
+      await this.#confirm(call);
+      await raw.workspace.resize({ ...this.#target, size: { columns, rows } }, call);
+    });
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -186,7 +188,7 @@ export class Process implements AsyncDisposable {
    * @internal
    */
   feed(input: Data, isLast: boolean): void {
-    this.#send(input, isLast, {})
+    this.#send(input, isLast, {}, { hasJustStarted: true })
       // A command may end, or close its input, without reading it all.
       .catch(ignoring(FailedPreconditionError))
       .catch(ignoring(NotFoundError))
@@ -197,14 +199,17 @@ export class Process implements AsyncDisposable {
       });
   }
 
-  #send(data: Data, isLast: boolean, options: Abortable): Promise<void> {
+  #send(data: Data, isLast: boolean, options: Abortable, { hasJustStarted = false } = {}): Promise<void> {
     const target = this.#target;
     const requests = async function* () {
       for await (const piece of pieces(target, data)) yield { ...piece, last: piece.last && isLast };
     };
     const how = isWhole(data) ? "atMostOnce" : "onlyOnce";
     const writing = this.#writing.then(async () => {
-      await this.#connection[how](options, (raw, call) => raw.workspace.sendInput(requests(), call));
+      await this.#connection[how](options, async (raw, call) => {
+        if (!hasJustStarted) await this.#confirm(call);
+        await raw.workspace.sendInput(requests(), call);
+      });
     });
     this.#writing = writing.catch(() => {});
     return writing;
@@ -226,15 +231,21 @@ export class Process implements AsyncDisposable {
   }
 
   async *#events(options: Abortable): AsyncGenerator<proto.ProcessEvent, void> {
-    const request = { ...this.#target, offset: BigInt(this.offset) };
+    yield* (this.#takeUnread() ?? (await this.#attach(this.offset, options))).read(options);
+  }
+
+  /** The API names a command only by its pid, so this goes before whatever acts on it. */
+  async #confirm(options: Abortable): Promise<void> {
+    (await this.#connection.repeatable(options, (_, call) => this.#attach(-1, call))).close();
+  }
+
+  async #attach(offset: number, options: Abortable): Promise<Transcript> {
+    const request = { ...this.#target, offset: BigInt(offset) };
     const { workspace } = this.#connection.raw;
-    const transcript =
-      this.#takeUnread() ?? (await Transcript.open(options, (call) => workspace.attach(request, call)));
-    if (startTime(transcript) !== this.#startTime) {
-      transcript.close();
-      throw new NotFoundError(`command ${this.pid} is gone: the actor has lost the memory that held it`);
-    }
-    yield* transcript.read(options);
+    const transcript = await Transcript.open(options, (call) => workspace.attach(request, call));
+    if (startTime(transcript) === this.#startTime) return transcript;
+    transcript.close();
+    throw new NotFoundError(`command ${this.pid} is gone: the actor has lost the memory that held it`);
   }
 
   #takeUnread(): Transcript | undefined {

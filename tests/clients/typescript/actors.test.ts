@@ -175,6 +175,29 @@ test("a handle deletes its own actor, and never a later one of that name", async
   await using second = await client.launch({ template: TEMPLATE, name: "reused" });
   await first.delete();
   assert.equal((await client.get(`${ATESPACE}/reused`)).uid, second.uid);
+  for (const call of [() => first.resume(), () => first.hold(0), () => first.refresh()]) {
+    await assert.rejects(call, hibernal.NotFoundError);
+  }
+  assert.equal(first.record.metadata?.uid, first.uid);
+});
+
+test("`await using` deletes only what a launch or a fork gave", async () => {
+  const labels = { owned: "yes" };
+  const [{ actor }] = await all(client.launchMany([{ template: TEMPLATE, labels }]));
+  {
+    await using launched = actor!;
+    await using _forked = (await launched.fork())[0];
+    {
+      await using _got = await client.get(launched.name);
+      for await (await using _listed of client.actors({ labels }));
+      for await (const change of client.watch({ labels })) {
+        await using watched = change.actor;
+        if (!watched) break;
+      }
+    }
+    assert.equal((await all(client.actors({ labels }))).length, 2);
+  }
+  assert.deepEqual(await all(client.actors({ labels })), []);
 });
 
 test("many are launched, listed over pages, and deleted", async () => {

@@ -1,4 +1,5 @@
 import assert from "node:assert/strict";
+import dns from "node:dns";
 import { once } from "node:events";
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { createServer } from "node:http";
@@ -55,10 +56,26 @@ test("the saved gateway gets every kind of body", async (t) => {
   await once(echo, "listening");
   const gateway = `http://127.0.0.1:${(echo.address() as AddressInfo).port}`;
   using own = new Client({ config: file(JSON.stringify({ ...SAVED, gateway })) });
-  await using actor = await own.get(`${await box()}`);
+  await using launched = await box();
+  const actor = await own.get(`${launched}`);
   const blob = new Blob(["a=1"]);
   for (const body of ["a=1", Buffer.from("a=1"), new URLSearchParams({ a: "1" }), blob, blob.stream()]) {
     assert.equal(await (await actor.fetch("/", { method: "DELETE", body })).text(), "a=1");
+  }
+});
+
+test("a remote server's loopback is not taken for this machine's", async (t) => {
+  // A stand-in for DNS, so that the server has a name that is not this machine's.
+  const { lookup } = dns;
+  t.mock.method(dns, "lookup", (_: string, ...rest: [never]) => lookup("127.0.0.1", ...rest));
+  const api = SAVED.api.replace("127.0.0.1", "hibernal.example");
+  const { port } = new URL(SAVED.gateway);
+  await using launched = await box();
+  for (const host of ["127.0.0.1", "localhost", "[::1]", "[::ffff:127.0.0.1]", undefined]) {
+    const gateway = host && `http://${host}:${port}`;
+    using own = new Client({ config: file(JSON.stringify({ ...SAVED, api, gateway })) });
+    const message = /listens only on its loopback.*--gateway-addr/;
+    await assert.rejects((await own.get(`${launched}`)).fetch("/"), { name: "ConfigError", message });
   }
 });
 

@@ -3,6 +3,7 @@ import { getEventListeners } from "node:events";
 import { test } from "node:test";
 
 import * as hibernal from "hibernal";
+import { ChangeKind } from "hibernal/proto";
 
 import { all, ATESPACE, box, client, gate, IMAGE, next, post, Relay, TEMPLATE, until } from "./support.js";
 
@@ -67,10 +68,18 @@ test("output and a file that are cut in the middle come whole", async () => {
 test("a command that a revert has undone is not taken for another", async () => {
   await using actor = await box();
   await actor.checkpoint();
-  const undone = await actor.spawn(["sleep", "600"]);
+  const terminal = { columns: 80, rows: 24 };
+  const undone = await actor.spawn(["sleep", "600"], { terminal });
   await actor.revert();
-  await actor.exec(["echo", "another"]);
+  const other = await actor.spawn("read -r line; echo $line $(busybox stty size)", { terminal });
+  assert.equal(other.pid, undone.pid);
+  await undone[Symbol.asyncDispose]();
+  await assert.rejects(undone.signal("SIGINT"), hibernal.NotFoundError);
+  await assert.rejects(undone.write("stray\n"), hibernal.NotFoundError);
+  await assert.rejects(undone.resize(1, 1), hibernal.NotFoundError);
   await assert.rejects(undone.wait(), hibernal.NotFoundError);
+  await other.write("mine\n");
+  assert.match((await other.wait()).stdout, /mine 24 80/);
 });
 
 test("logs and events go on after a break, with no gap or repeat", async () => {
@@ -121,6 +130,27 @@ test("a watch goes on after a break, also one in its opening list", async () => 
   relay.cut();
   await b.update({ labels: { more: "2" } });
   assert.deepEqual(await take(1), ["updated b"]);
+  await changes.return();
+});
+
+test("a write that is in a watch's opening list does not come again", async (t) => {
+  const [actor] = await direct.fork();
+  const { hibernal: service } = client.raw;
+  const { watchActors } = service;
+  // A stand-in for the race, which cannot be brought about at will.
+  t.mock.method(service, "watchActors", async function* (...given: Parameters<typeof watchActors>) {
+    for await (const change of watchActors(...given)) {
+      yield change;
+      if (change.kind !== ChangeKind.SYNCED) continue;
+      for (const kind of [ChangeKind.CREATED, ChangeKind.UPDATED]) {
+        yield { ...change, kind, actor: actor.record };
+      }
+    }
+  });
+  const changes = client.watch({ name: actor.name });
+  assert.deepEqual([(await next(changes)).kind, (await next(changes)).kind], ["present", "synced"]);
+  await (await client.get(actor.name)).update({ labels: { fresh: "yes" } });
+  assert.equal((await next(changes)).actor?.labels.fresh, "yes");
   await changes.return();
 });
 

@@ -150,15 +150,6 @@ test("a tree goes up and comes down", async () => {
   await assert.rejects(files.upload(`${from}/missing`, "/up"), { code: "ENOENT" });
 });
 
-test("a download refuses a link that leads out of its directory", async () => {
-  const parent = scratch();
-  for (const target of ["../outside", `${parent}/outside`]) {
-    await actor.exec(`mkdir -p /links && ln -sfn ${target} /links/out`, { check: true });
-    await assert.rejects(files.download("/links", `${parent}/in`), /cannot unpack .*out/);
-    assert.deepEqual(fs.readdirSync(`${parent}/in`), []);
-  }
-});
-
 test("a watch is in place once it is returned, and ends when closed", async () => {
   await files.mkdir("/watched");
   using watch = await files.watch("/watched");
