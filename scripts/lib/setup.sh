@@ -15,6 +15,8 @@ RUNSC_RELEASE=20260622
 RUNSC_MODULE=gvisor.dev/gvisor/runsc@v0.0.0-20260709014902-8ed0c00a3f90
 GO_VERSION=1.26.8
 SEAWEEDFS_VERSION=4.18
+NODE_MINIMUM=20.4
+NODE_VERSION=22
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -152,7 +154,33 @@ need_host() {
     need_runsc
 }
 
-need_npm() { command -v npm >/dev/null || need_packages nodejs npm; }
+# install_from_conda PACKAGE VERSION PREFIX WHAT_ELSE_WILL_DO
+install_from_conda() {
+    command -v micromamba >/dev/null ||
+        die "$1 comes from conda-forge, by micromamba: get that from" \
+            "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html, or $4"
+    say "Installing $1 $2"
+    as_root micromamba create --quiet --yes --prefix "$3" --override-channels --channel conda-forge \
+        "$1=$2" >&2 || die "cannot install $1"
+}
+
+node_is_fit() {
+    local version
+    version=$(node --version 2>/dev/null) && at_least "${version#v}" "$NODE_MINIMUM" &&
+        command -v npm >/dev/null
+}
+
+# Debian 12 and Ubuntu 24.04 have Node.js 18, which is too old for the TypeScript SDK.
+need_npm() {
+    local prefix=$CACHE/nodejs-$NODE_VERSION
+    node_is_fit && return
+    PATH=$prefix/bin:$PATH
+    node_is_fit && return
+    install_from_conda nodejs "$NODE_VERSION" "$prefix" "install Node.js $NODE_MINIMUM or later, with npm"
+    # The shell remembers where it found the old one.
+    hash -r
+    node_is_fit || die "the Node.js in $prefix does not run"
+}
 
 need_node_packages() {
     need_npm
@@ -189,12 +217,6 @@ need_seaweedfs() {
     local prefix=$CACHE/seaweedfs-$SEAWEEDFS_VERSION
     export WEED=${WEED:-$prefix/bin/weed}
     [[ -x $WEED ]] && return
-    command -v micromamba >/dev/null ||
-        die "SeaweedFS comes from conda-forge, by micromamba: get that from" \
-            "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html," \
-            "or set WEED to a weed binary"
-    say "Installing SeaweedFS $SEAWEEDFS_VERSION"
-    as_root micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
-        "seaweedfs=$SEAWEEDFS_VERSION" >&2 || die "cannot install SeaweedFS"
+    install_from_conda seaweedfs "$SEAWEEDFS_VERSION" "$prefix" "set WEED to a weed binary"
     [[ -x $WEED ]] || die "WEED names $WEED, which is not a program"
 }
