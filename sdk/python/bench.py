@@ -404,7 +404,9 @@ def start_cases(is_async: bool) -> Iterator[Case]:
     kind: Any = hibernal.AsyncClient if is_async else hibernal.Client
 
     def python(code: str) -> Callable[[], object]:
-        return lambda: subprocess.run([sys.executable, "-c", code], check=True)
+        # With bytecode, as an installed package has.
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        return lambda: subprocess.run([sys.executable, "-c", code], check=True, env=env)
 
     def sdk_connect() -> Any:
         client = kind()

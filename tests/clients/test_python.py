@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import asyncio
+import contextlib
 import io
 import itertools
 import os
@@ -146,8 +147,8 @@ def test_a_wait_ends_with_a_crash_or_a_deletion(client, server, background):
     with pytest.raises(hibernal.FailedPrecondition, match="no container that runs to completion"):
         actor.wait()
     waiting = background(client.get(actor.name).wait_for, "suspended")
-    with pytest.raises(hibernal.DeadlineExceeded):
-        actor.request("POST", "/cgi-bin/sh", content="sleep 0.3; exit 9", timeout=0.1)
+    with contextlib.suppress(hibernal.Unavailable):
+        actor.request("POST", "/cgi-bin/sh", content="exit 9")
     with pytest.raises(hibernal.ActorCrashed) as caught:
         waiting.result(PATIENCE)
     assert caught.value.crash.exit_code == 9
@@ -232,10 +233,16 @@ def test_output_is_whole_or_said_to_be_missing(box):
 def test_a_process_is_not_mistaken_for_a_later_one_with_its_pid(client, guest):
     actor = client.launch(template=guest)
     actor.checkpoint()
-    lost = actor.spawn(["sleep", "600"])
-    actor.revert().spawn(["echo", "another"]).wait()
-    with pytest.raises(hibernal.NotFound):
-        lost.wait()
+    lost = [actor.spawn(["cat"], open_input=True, tag=tag) for tag in (None, "mine")]
+    actor.revert()
+    later = [actor.spawn(["cat"], open_input=True) for _ in range(4)]
+    assert {it.pid for it in lost} & {it.pid for it in later}
+    for process in lost:
+        process.kill()
+        for call in (process.wait, process.close_input):
+            with pytest.raises(hibernal.NotFound):
+                call()
+    assert not any(it.HasField("exit") for it in actor.processes())
 
 
 def test_files(box):
@@ -254,8 +261,9 @@ def test_files(box):
         files.write(f"{folder}/big", failing())
     assert files.stat(f"{folder}/big").size == len(BYTES)
     # The refusal comes while most of the data is still to be sent.
-    with pytest.raises(hibernal.PermissionDenied, match="Read-only"):
-        files.write("/.hibernal/actor/name", BYTES * 8)
+    for data in [BYTES * 8] * 10:
+        with pytest.raises(hibernal.PermissionDenied, match="Read-only"):
+            files.write("/.hibernal/actor/name", data)
 
     odd = f"{folder}/sub/\udcff é"
     with files.watch(folder) as changes:
@@ -318,6 +326,9 @@ def test_requests_wake_an_actor_and_carry_the_trace_but_no_token(client, guest, 
     assert "who=me" not in actor.request("GET", "/cgi-bin/mirror", port=8000).text
     with actor.stream("GET", "/big", port=8000) as streamed:
         assert (streamed.is_stream_consumed, streamed.headers["content-length"]) == (False, str(len(BYTES)))
+    actor.files.write("/site/cgi-bin/slow", "#!/bin/sh\nsleep 600", mode=0o755)
+    with pytest.raises(hibernal.DeadlineExceeded):
+        actor.request("GET", "/cgi-bin/slow", port=8000, timeout=0.05)
     with pytest.raises(hibernal.InvalidArgument, match="must begin with /"):
         actor.request("GET", "@localhost/")
 

@@ -160,7 +160,11 @@ def test_it_asks_for_its_own_suspend_and_hears_refusals(client):
     for number, call in enumerate(("emit('x', 'a b')", "emit('x', '-')", "emit('x' * 70000)"), start=1):
         order(actor, f"try: inside.{call}\nexcept inside.Error as error: inside.emit(str(error), 'refused')")
         assert heard(actor, "refused", number).data
+    # A watch, since the order's own call wakes the actor again if the suspend cuts it.
+    states = (it.actor.state for it in client.watch(actor.name) if it.actor)
+    assert next(states) == "running"
     for number, call in enumerate(("inside.suspend()", "asyncio.run(inside.suspend_async())"), start=1):
-        order(actor, f"import time; time.sleep(0.1); {call}; inside.emit('', 'on')")
-        actor.wait_for("suspended", timeout=60).resume()
-        heard(actor, "on", number)
+        order(actor, f"{call}; inside.emit('', 'on')")
+        assert "suspended" in states
+        heard(actor.resume(), "on", number)
+        assert "running" in states

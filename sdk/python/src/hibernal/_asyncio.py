@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+)
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import grpc
 
@@ -44,3 +52,33 @@ async def pull(pieces: Pieces) -> AsyncGenerator[bytes, None]:
         iterator = iter(pieces)
         while (drawn := await asyncio.to_thread(next, iterator, None)) is not None:
             yield drawn
+
+
+async def upload(
+    method: Upload[Q, T], requests: AsyncIterator[Q], metadata: tuple[tuple[str, str], ...]
+) -> T:
+    """When the server refuses early, a write under way replaces its status with INTERNAL (grpc/grpc#36066).
+
+    So the status is noted as it arrives, which is when callbacks run.
+    """
+    call = method(requests, metadata=metadata)
+    noted: list[tuple[grpc.StatusCode, str]] = []
+    call.add_done_callback(lambda done: noted.append((_at_once(done.code()), _at_once(done.details()))))
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.INTERNAL and noted and noted[0][0] != grpc.StatusCode.OK:
+            code, details = noted[0]
+            raise grpc.aio.AioRpcError(
+                code, grpc.aio.Metadata(), grpc.aio.Metadata(), details, None
+            ) from None
+        raise
+
+
+def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """The result of one that has nothing to wait for."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return cast(T, end.value)
+    raise RuntimeError("the call has not ended")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, ParamSpec, TypeAlias, TypeVar
 
 import grpc
@@ -38,3 +38,7 @@ def start(work: Callable[[], None]) -> None:
 
 def pull(pieces: Pieces) -> Generator[bytes, None, None]:
     yield from pieces
+
+
+def upload(method: Upload[Q, T], requests: Iterator[Q], metadata: tuple[tuple[str, str], ...]) -> T:
+    return method(requests, metadata=metadata)

@@ -34,9 +34,11 @@ class LogPlace:
     def __init__(self) -> None:
         self._newest = self._last = self._seen_at_last = self._to_skip = 0
         self._is_at_start = True
+        self._last_lines: list[proto.LogLine] = []
 
     def rewind(self) -> None:
         self._to_skip, self._is_at_start = self._seen_at_last, True
+        self._newest = max([self._newest, *(line.time.ToNanoseconds() for line in self._last_lines)])
 
     def unseen(self, batch: proto.LogBatch) -> list[proto.LogLine]:
         lines = list(batch.lines)
@@ -47,7 +49,7 @@ class LogPlace:
             last = lines[-1].time.ToNanoseconds()
             begin = bisect_left(lines, True, key=lambda line: line.time.ToNanoseconds() == last)
             self._seen_at_last = len(lines) - begin + (self._seen_at_last if last == self._last else 0)
-            self._last, self._newest = last, max(last, self._newest)
+            self._last, self._newest, self._last_lines = last, max(last, self._newest), lines
         return lines
 
     def _was_seen(self, line: proto.LogLine) -> bool:

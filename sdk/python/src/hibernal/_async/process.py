@@ -18,6 +18,8 @@ MAX_OUTPUT_BYTES = 64 << 20
 # Linux's number, whatever this machine's is.
 SIGKILL = 9
 LAST_WORD_SECONDS = 5
+# After a revert, a pid may come to be another command's. A random tag never does.
+OWN_TAG = "hibernal-sdk-"
 
 
 class CommandOptions(TypedDict, total=False):
@@ -82,8 +84,20 @@ class AsyncCursor:
                             f"command {self.started.pid} is gone: the actor went back in time"
                         )
                     self.started = event.started
-                    self.target.process.CopyFrom(proto.ProcessRef(pid=event.started.pid))
+                    pid, tag = event.started.pid, event.started.command.tag
+                    ref = proto.ProcessRef(tag=tag) if tag.startswith(OWN_TAG) else proto.ProcessRef(pid=pid)
+                    self.target.process.CopyFrom(ref)
                 yield event
+
+    async def confirm(self) -> None:
+        """Raises NotFound if the pid by which the command is named is now another's."""
+        if self.target.process.pid:
+            probe = AsyncCursor(self._session, proto.AttachRequest(), None)
+            probe.started = self.started
+            probe.target.CopyFrom(self.target)
+            probe.target.offset, probe.target.may_skip = -1, True
+            async with aclosing(self._session.resuming(probe.attempt)) as events:
+                await anext(events)
 
 
 class AsyncProcess:
@@ -110,6 +124,8 @@ class AsyncProcess:
                 "input that stays open may begin with 64 KiB; send the rest by write"
             )
         command.open_input = command.open_input or bool(rest)
+        key = _values.random_key()
+        command.tag = command.tag or OWN_TAG + key
         launch = proto.ExecRequest(
             actor=actor,
             container=container,
@@ -117,10 +133,16 @@ class AsyncProcess:
             input=data[:FIRST_INPUT_BYTES],
             # An open call would keep the actor awake.
             detach=command.background,
-            idempotency_key=_values.random_key(),
+            idempotency_key=key,
         )
-        process = cls(session, proto.AttachRequest(actor=actor, container=container), launch)
-        await process._next_event()
+        # Until the pid is known, only the SDK's own tag is sure to name no other command.
+        ref = proto.ProcessRef(tag=OWN_TAG + key)
+        process = cls(session, proto.AttachRequest(actor=actor, container=container, process=ref), launch)
+        try:
+            await process._next_event()
+        except io.Interrupted:
+            await process._abandon()
+            raise
         if launch.detach:
             await process._next_event()
         if rest:
@@ -130,7 +152,8 @@ class AsyncProcess:
 
     @property
     def pid(self) -> int:
-        return self._target.process.pid
+        assert self._cursor.started
+        return self._cursor.started.pid
 
     @property
     def offset(self) -> int:
@@ -224,6 +247,7 @@ class AsyncProcess:
             request.last = last
             yield request
 
+        await self._cursor.confirm()
         method = self._session.workspace.SendInput
         await self._session.retrying(lambda: self._session.send(method, requests()), repeatable=False)
 
@@ -245,6 +269,7 @@ class AsyncProcess:
 
     async def signal(self, number: int) -> None:
         """Sends one of Linux's signals to its process group."""
+        await self._cursor.confirm()
         request = self._signal_request(number)
         await self._session.call(self._session.workspace.Signal, request, repeatable=number == SIGKILL)
 
@@ -261,6 +286,7 @@ class AsyncProcess:
             )
 
     async def resize(self, columns: int, rows: int) -> None:
+        await self._cursor.confirm()
         it, size = self._target, proto.TerminalSize(columns=columns, rows=rows)
         request = proto.ResizeRequest(actor=it.actor, container=it.container, process=it.process, size=size)
         await self._session.call(self._session.workspace.Resize, request, repeatable=True)

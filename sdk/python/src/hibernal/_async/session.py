@@ -193,7 +193,7 @@ class AsyncSession(AsyncStubs):
                 failures.append(failure)
 
         try:
-            reply = await method(guarded(), metadata=self._metadata())
+            reply = await io.upload(method, guarded(), self._metadata())
         except grpc.RpcError as error:
             raise (failures[0] if failures else typed(error)) from None
         if failures:
