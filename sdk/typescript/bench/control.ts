@@ -202,7 +202,7 @@ async function manyActors({ bench, client, actor, ref }: Setting): Promise<void>
   const [labels, rounds] = [{ crowd: "yes" }, BULK];
   const selection = { atespace, selector: { matchLabels: labels } };
   const deleteAll = () => client.deleteActors(labels);
-  const [few, some, many] = bench.isTiny ? [2, 5, 20] : [4, 50, 2000];
+  const [few, some, many] = bench.isTiny ? [1, 1, 2] : [4, 50, 2000];
   const launch = { actor: { metadata: { atespace }, actorTemplate: { atespace, name: "web" }, labels } };
   await bench.compare(
     `launchMany, ${few}`,

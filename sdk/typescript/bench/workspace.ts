@@ -120,7 +120,7 @@ export async function files({ bench, client, actor, ref, scratch }: Setting): Pr
     { rounds: SLOW },
   );
 
-  const [size, lesser, count] = bench.isTiny ? [2, 1, 10] : [256, 32, 200];
+  const [size, lesser, count] = bench.isTiny ? [1, 1, 2] : [256, 32, 200];
   const rounds = BULK;
   const [big, local] = [Buffer.alloc(size * MIB, small), `${scratch}/big`];
   const clear = () => actor.exec("rm -rf /big /tree");
