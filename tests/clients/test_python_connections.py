@@ -69,10 +69,12 @@ def own_server(tmp_path_factory, operator_ca):
     leaf = operator_ca.issue("hibernal.test")
     flags = ["--tls-cert", leaf.cert_file, "--tls-key", leaf.key_file, "--pool-memory", "0"]
     flags += ["--egress-allow-private", "127.0.0.1/32", "--drain-timeout", "100ms"]
-    # Nothing listens there. It only turns tracing on.
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:9"}
-    with running(tmp_path_factory, *flags, env=env) as server:
-        yield server
+    # It only turns tracing on, and refuses the spans.
+    with socket.socket() as collector:
+        collector.bind(("127.0.0.1", 0))
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.getsockname()[1]}"}
+        with running(tmp_path_factory, *flags, env=env) as server:
+            yield server
 
 
 def test_a_lost_reply_repeats_neither_a_launch_nor_a_command(relayed, client, wire, guest, background):
