@@ -85,12 +85,18 @@ function golden({ status, snapshotConfig }) {
 
 /** @param {Ref} actorTemplate */
 async function showManifest(actorTemplate) {
-  const text = await call("GetActorTemplate", { actorTemplate }).then(
-    (it) => JSON.stringify({ status: it.status, ...it }, null, 2),
-    explain,
-  );
+  let [text, problem] = ["", ""];
+  try {
+    /** @type {Template} */
+    const template = await call("GetActorTemplate", { actorTemplate });
+    text = JSON.stringify(template, null, 2);
+    problem = template.status?.goldenSnapshotStatus?.errorMessage ?? "";
+  } catch (error) {
+    problem = explain(error);
+  }
   const content = (/** @type {() => void} */ close) => [
-    h("pre", { tabIndex: 0 }, text),
+    problem && h("div", "notice", problem),
+    text && h("pre", { tabIndex: 0 }, text),
     h("footer", {}, button("Close", close)),
   ];
   showDialog(path(actorTemplate), content, "broad");

@@ -32,8 +32,9 @@ export function terminalPane(subject) {
     let ending = "The connection was lost.";
     try {
       const opening = { ...subject.ref, container: container.value, size };
-      for await (const message of lines(await send("terminal", opening, { signal: subject.signal }))) {
-        ending = take(message) ?? ending;
+      for await (const messages of batches(await send("terminal", opening, { signal: subject.signal }))) {
+        for (const message of messages) ending = take(message) ?? ending;
+        screen.followOutput();
       }
     } catch (error) {
       ending = explain(error);
@@ -116,8 +117,8 @@ export function terminalPane(subject) {
   return [h("div", "tools", start, container, status), h("div", "terminal", screen.element)];
 }
 
-/** @param {Response} response */
-async function* lines(response) {
+/** The lines of JSON that arrive together. @param {Response} response */
+async function* batches(response) {
   const reader = /** @type {NonNullable<Response["body"]>} */ (response.body)
     .pipeThrough(new TextDecoderStream())
     .getReader();
@@ -125,6 +126,6 @@ async function* lines(response) {
   for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
     const whole = (rest + piece.value).split("\n");
     rest = whole.pop() ?? "";
-    yield* whole.map((line) => JSON.parse(line));
+    yield whole.map((line) => JSON.parse(line));
   }
 }

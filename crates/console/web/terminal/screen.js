@@ -52,6 +52,10 @@ export class TerminalScreen {
     for (const [index, runs] of rows) this.#rows.children[index].replaceWith(row(runs));
     this.cursor.classList.toggle("shown", cursor !== null);
     if (cursor) this.cursor.style.translate = `${cursor[0]}ch ${cursor[1]}lh`;
+  }
+
+  /** Unless the user has scrolled back. It lays the page out, so call it once for many frames. */
+  followOutput() {
     if (this.#isAtEnd) this.scrollToEnd();
   }
 }
