@@ -1,6 +1,6 @@
 """The web console in Chromium, on a server of its own.
 
-`HIBERNAL_CONSOLE_LOADS=9 scripts/test clients -s -k ten_thousand` also prints how long the list takes to show.
+`HIBERNAL_CONSOLE_LOADS=9 scripts/test clients -s -k ten_thousand` also times the loading of the list.
 """
 
 import contextlib
@@ -147,6 +147,20 @@ def test_a_link_signs_in_once_and_signing_out_ends_the_session_in_every_tab(serv
     expect(page.get_by_role("alert")).to_contain_text("has been used")
 
 
+def test_another_users_link_replaces_a_session_only_if_that_is_confirmed(server, page, tmp_path):
+    user, session = User(server), session_of(page)
+    (tmp_path / "token").write_text(user.bearer)
+    for answer, shown in [("dismiss", "Installation token"), ("accept", user.name)]:
+        assert session_of(page) == session
+        with page.expect_event("dialog") as asked:
+            page.evaluate("link => { location = link }", link(server, "--token-file", tmp_path / "token"))
+        assert user.name in asked.value.message
+        getattr(asked.value, answer)()
+        expect(page.get_by_text(shown)).to_be_visible()
+    assert post(server, "call/SignIn", session, request={}).status_code == 401
+    assert post(server, "each/ListActors", session_of(page), request=[{}]).status_code == 404
+
+
 def test_a_user_has_exactly_the_rights_of_their_token(server, stranger, space, actor, tmp_path):
     page, user, elsewhere = stranger, User(server), Atespace(server).actor()
     sign_in(page, server, "hib_wrong")
@@ -286,6 +300,8 @@ def test_what_an_actor_says_stays_text_and_its_pages_have_another_origin(server,
             reply = http.get(address(server, path), headers=headers)
             assert reply.json()["message"] == "the console has no such path"
             assert "trusted-types 'none'" in reply.headers["content-security-policy"]
+        named = http.get(address(server), headers=actor.target | {"hibernal-token": server.token})
+        assert (named.status_code, named.text) == (404, "no actor is served at the console's host\n")
 
     actor.send(f"echo '{MARKUP}' >&3; exit 3")
     expect(page.locator(".notice")).to_contain_text(MARKUP)

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import socket
 import random
 import re
 import signal
@@ -123,6 +124,13 @@ def url(server, home):
     """Started by the installation's owner, whose rights no caller may get."""
     with listening(server, "--allow-host", "mcp.example.com", "--allow-origin", f"{PAGE_ORIGIN}:443/") as url:
         yield url
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loiterer(url):
+    """A connection with no token. It is made first and looked at last, so that its wait costs little."""
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port), PATIENCE) as connection:
+        yield connection
 
 
 @pytest.fixture(scope="module")
@@ -470,3 +478,24 @@ def test_it_may_start_before_hibernal_does(server, portal, home, tmp_path):
         assert "hibernal up" in mcp.failure("list_actors")
         config.write_text(json.dumps(server.config))
         assert mcp("list_actors")["actors"]
+
+
+def test_a_new_token_is_found_once_the_old_one_is_refused(server, portal, home, tmp_path):
+    first, token_file = User(server, home.editor.name), tmp_path / "token"
+    token_file.write_text(first.bearer)
+    with session(portal, stdio(server.config_file, "-a", home.name, "--token-file", token_file)) as mcp:
+        assert mcp("list_actors")["actors"]
+        first.revoke()
+        token_file.write_text(home.editor.bearer)
+        assert "hibernal login" in mcp.failure("list_actors")
+        assert mcp("list_actors")["actors"]
+
+
+def test_a_stranger_cannot_keep_a_connection(loiterer):
+    def is_closed():
+        with contextlib.suppress(ConnectionError):
+            loiterer.sendall(b"POST /mcp HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            return not loiterer.recv(4096)
+        return True
+
+    until(is_closed, "the server to hang up", interval=0.2)

@@ -38,6 +38,9 @@ def test_an_actor_from_an_image_lasts_as_long_as_its_block(connect, server):
     client = connect()
     with client.launch(image=server.image("static"), env={"WHO": "me"}, memory="200Mi", cpus=0.5) as box:
         assert box.exec("echo $WHO").stdout == "me\n"
+        with client.get(box.name) as borrowed, borrowed.fork()[0] as clone:
+            assert clone.state == "suspended"
+        assert [it.name for it in client.actors() if it.name in (box.name, clone.name)] == [box.name]
         assert (box.atespace, box.state, box.tier) == ("default", "running", "running")
         limits = client.templates.get(box.record.actor_template.name).resources.limits
         assert (limits.cpu_millicores, limits.memory_bytes) == (500, 200 * MIB)

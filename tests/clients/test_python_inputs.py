@@ -8,8 +8,9 @@ import tarfile
 import grpc
 import hibernal
 import pytest
-from hibernal import _archive, _launch, _manifest, errors, inside, proto
+from hibernal import _archive, _config, _launch, _manifest, errors, inside, proto
 from hibernal._sync.feeds import LogPlace
+from hibernal._sync.gateway import Gateway
 
 
 def test_each_status_has_its_error():
@@ -162,3 +163,9 @@ def test_outside_an_actor_nothing_is_asked(monkeypatch):
     for call in (*calls, lambda: inside.emit("x"), inside.hold_awake().__enter__):
         with pytest.raises(inside.Error, match="not a Hibernal actor"):
             call()
+
+
+def test_a_remote_servers_loopback_gateway_is_sent_no_token():
+    config = _config.Config("203.0.113.1:8443", "http://127.0.0.1:9", [], "", "", "token")
+    with pytest.raises(hibernal.ConfigError, match="--gateway-addr"):
+        Gateway(config, "", "").send(proto.ObjectRef(), "GET", "/", {}, is_streamed=False)

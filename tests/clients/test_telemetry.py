@@ -150,6 +150,25 @@ def test_calls_continue_a_trace_into_commands_and_snapshots_and_show_their_failu
     assert (failure.failed, failure.attributes["rpc.response.status_code"]) == (True, "NOT_FOUND")
 
 
+def test_an_actor_gets_one_parent_and_its_last_words_are_in_no_span(space, template, collected):
+    actor, crasher = space.launch(template), space.cold_actor(space.shell("echo last words; exit 3"))
+    serve = r"""while read -r line && [ ${#line} -gt 1 ]; do echo "$line" >>/head; done
+        printf 'HTTP/1.1 204 No Content\r\n\r\n'"""
+    actor.spawn(["nc", "-ll", "-p", "81", "-e", "sh", "-c", serve])
+    actor.wait_for_port(81)
+    with Trace(collected).calling() as trace:
+        headers = trace.headers | {"tracestate": "ours=1"}
+        assert actor.request(port=81, headers=headers).status_code == 204
+    seen = sorted(re.findall(r"(?m)^trace\w+: \S+", actor.read("/head").decode()))
+    assert [it[:-2] for it in seen] == [f"traceparent: {trace.traceparent('ingress')}", "tracestate: ours"]
+
+    with Trace(collected).calling() as trace:
+        assert crasher.request(headers=trace.headers).status_code == 500
+    assert trace["ingress"].failed
+    assert trace["node wake"].failed
+    assert b"last words" not in collected.received
+
+
 def test_an_unsampled_trace_stays_unsampled_and_a_broken_one_starts_anew(space, template, collected):
     actor, unsampled = space.launch(template), "ab" * 16
 

@@ -62,3 +62,30 @@ def test_logs_are_bounded_and_keep_the_newest_lines(server, actor):
     assert "oldest" not in logs
     assert MIB < len(logs) <= 8 * MIB
     assert sum(file.stat().st_size for file in (server.data_dir / "logs" / actor.uid).iterdir()) <= 9 * MIB
+
+
+def test_a_tail_gives_the_last_lines_and_then_follows_with_no_gap(server, actor):
+    actor.sh("seq 30000 >&3")
+    actor.wait_for_log("30000\n")
+    for count in (0, 2, 20000, 100000):
+        assert actor.logs(tail=count).split() == [str(it) for it in range(max(30000 - count, 0) + 1, 30001)]
+    assert server.cli("logs", actor.name, "-a", actor.ref["atespace"], "--tail", "1").stdout == "30000\n"
+    follower = actor.log_lines(tail=1, follow=True)
+    assert next(follower).text == b"30000\n"
+    actor.sh("echo later >&3")
+    assert next(follower).text == b"later\n"
+    with refused("INVALID_ARGUMENT", "tail"):
+        actor.logs(tail=-1)
+
+
+def test_the_lifecycle_log_tells_of_forks_and_rollbacks(actor):
+    actor.resume()
+    generation = actor.checkpoint().status.snapshots[-1].generation
+    actor.roll_back(generation)
+    actor.fork("one", "two")
+    told = actor.logs(source="LOG_SOURCE_LIFECYCLE").splitlines()
+    assert f"rolled back to snapshot {generation}" in told
+    assert told[-2:] == [
+        f"will wake from snapshot {actor.status.snapshots[-1].generation}",
+        "forked into one, two",
+    ]

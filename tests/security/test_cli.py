@@ -11,6 +11,7 @@ import socket
 import stat
 import subprocess
 import termios
+import types
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -25,6 +26,7 @@ from rig.cli import assert_failed, started, table, try_it
 from rig.egress import Agent
 from rig.oidc_stand_in import OidcStandIn, authentication_flags
 from rig.paths import IMAGES
+from rig.relay import Connection
 from rig.server import Server, up_command
 from rig.waiting import PATIENCE, until
 
@@ -631,3 +633,14 @@ def test_a_first_run_that_fails_leaves_no_secret(server):
     done = server.cli(*words, env=server.env | {"KEY": new_key()}, check=False)
     assert_failed(done, "/no/such/program")
     assert name not in names(server.api.ListAtespaces().atespaces)
+
+
+@pytest.mark.parametrize("verb", [["console"], ["proxy", "actor", "web", "0:80"]])
+def test_a_remote_user_sends_no_token_to_their_own_loopback_for_the_servers(server, space, site, verb):
+    if "proxy" in verb:
+        verb = [*verb, "-a", space.actor(name="web").ref["atespace"]]
+    api = types.SimpleNamespace(origin=server.config["api"].split(":"), fault=None)
+    port = site.serve(0, lambda connection: Connection(connection, None, api))
+    remote = ["--endpoint", f"{site.address}:{port}", "--ca-file", server.config["ca_file"]]
+    done = server.cli(*remote, "--token-file", server.config["token_file"], *verb, check=False)
+    assert_failed(done, "its own loopback", "--gateway-addr")

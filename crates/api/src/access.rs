@@ -18,6 +18,13 @@ pub const MAX_USER_LENGTH: usize = 512 - MEMBER_PREFIX.len();
 /// Of OIDC, under an issuer's URL.
 pub const DISCOVERY_PATH: &str = "/.well-known/openid-configuration";
 
+/// The token in an `Authorization` header. Another scheme reads as an empty one.
+pub fn bearer(headers: &http::HeaderMap) -> Option<&str> {
+    let parts = headers.get(http::header::AUTHORIZATION)?.to_str().unwrap_or_default().split_once(' ');
+    let bearer = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    Some(bearer.map_or("", |(_, token)| token.trim()))
+}
+
 /// Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {

@@ -8,6 +8,8 @@ use crate::names::{ActorKey, MAX_LABEL_LENGTH};
 pub const DEFAULT_PORT: u16 = 80;
 /// Where a link leads. The gateway answers it in the actor's place.
 pub const ENTER_PATH: &str = "/.hibernal/enter";
+/// The console is served here, whatever the domain.
+pub const LOCAL_CONSOLE: &str = "console.localhost";
 const LOCAL_DOMAIN: &str = "localhost";
 const SUBSTRATE_DOMAIN: &str = "actors.resources.substrate.ate.dev";
 /// Joins the parts into one label, which is all that a wildcard certificate covers.
@@ -36,8 +38,7 @@ pub fn host_of(actor: &ActorKey, port: u16, domain: Option<&str>) -> String {
 
 /// `host` may end in a port, which is the gateway's.
 pub fn target_of<'a>(host: &'a str, domain: Option<&str>) -> Option<Target<'a>> {
-    let host = host.split_once(':').map_or(host, |(host, _)| host);
-    let host = host.strip_suffix('.').unwrap_or(host);
+    let host = name_in(host);
     let operators = domain.and_then(|domain| under(host, domain));
     let ours = operators.or_else(|| under(host, LOCAL_DOMAIN));
     let labels = ours.or_else(|| under(host, SUBSTRATE_DOMAIN))?;
@@ -48,6 +49,13 @@ pub fn target_of<'a>(host: &'a str, domain: Option<&str>) -> Option<Target<'a>> 
         Some(port) => ours.and(parse_port(port))?,
     };
     Some(Target { atespace, name, port })
+}
+
+/// No actor may answer at such a host.
+pub fn is_console(host: &str, domain: Option<&str>) -> bool {
+    let is_under = |domain| under(name_in(host), domain).is_some_and(|it| it.eq_ignore_ascii_case("console"));
+    // The first letter settles it for most requests.
+    host.starts_with(['c', 'C']) && (is_under(LOCAL_DOMAIN) || domain.is_some_and(is_under))
 }
 
 /// Whether a browser that is sent to `path` stays on the same host.
@@ -66,6 +74,11 @@ pub fn lowercase(name: &str) -> Cow<'_, str> {
     } else {
         name.into()
     }
+}
+
+fn name_in(host: &str) -> &str {
+    let host = host.split_once(':').map_or(host, |(host, _)| host);
+    host.strip_suffix('.').unwrap_or(host)
 }
 
 fn under<'a>(host: &'a str, domain: &str) -> Option<&'a str> {

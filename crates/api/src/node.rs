@@ -300,6 +300,9 @@ pub trait Node: Send + Sync + 'static {
         archive: BoxStream<Bytes>,
     ) -> Result<Vec<hibernal::Image>, Status>;
 
+    /// Adds a line to its lifecycle log.
+    fn tell(&self, actor: &ActorId, event: &str);
+
     fn logs(&self, actor: &ActorId, request: hibernal::StreamLogsRequest) -> BoxStream<hibernal::LogBatch>;
 }
 

@@ -40,6 +40,7 @@ const SERVED: [&str; 22] = [
     "WatchActors",
 ];
 const MOST_AT_ONCE: usize = 200;
+const MOST_BYTES_AT_ONCE: usize = 4 << 20;
 
 /// What a page sends.
 #[derive(Deserialize)]
@@ -72,15 +73,17 @@ impl Method {
         if asked.request.len() > MOST_AT_ONCE {
             return Err(malformed(format_args!("it holds over {MOST_AT_ONCE} calls")));
         }
-        let mut replies = Vec::new();
+        let (mut replies, mut bytes) = (Vec::new(), 0);
         for request in &asked.request {
-            replies.push(optional(self.unary(channel, request).await)?);
+            let reply = optional(self.unary(channel, request).await)?;
+            let reply = reply.map(|reply| self.decode(reply, &asked.fields)).transpose()?;
+            bytes += reply.as_ref().map_or(0, Message::encoded_len);
+            if bytes > MOST_BYTES_AT_ONCE {
+                return Err(Status::resource_exhausted("the replies are too large; ask for fewer fields"));
+            }
+            replies.push(reply);
         }
-        let encode = move || {
-            let decode = |reply: Option<Bytes>| reply.map(|it| self.decode(it, &asked.fields)).transpose();
-            wire::encode(&replies.into_iter().map(decode).collect::<Result<Vec<_>>>()?)
-        };
-        aside(encode).await?.map(wire::encoded)
+        aside(move || wire::encode(&replies)).await?.map(wire::encoded)
     }
 
     pub async fn stream(&self, channel: &Channel, request: &Value) -> Result<Streaming<Bytes>> {

@@ -17,7 +17,9 @@ mod wire;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hibernal_api::access::bearer;
 use hibernal_api::client::{Channel, Result};
+use hibernal_api::hosts::is_console;
 use http::header::HOST;
 use http::request::Parts;
 use serde_json::json;
@@ -28,10 +30,8 @@ use tonic::Status;
 use crate::calls::Method;
 use crate::feeds::Feeds;
 use crate::sessions::{Caller, LINK_LIFETIME, Sessions};
-use crate::wire::{Response, Upload, bearer, read};
+use crate::wire::{Response, Upload, read};
 
-/// It is served here as well, whatever the domain.
-pub const LOCAL_HOST: &str = "console.localhost";
 const SWEEP_PERIOD: Duration = Duration::from_secs(15);
 
 pub struct Config {
@@ -42,7 +42,7 @@ pub struct Config {
 }
 
 pub struct Console {
-    host: String,
+    domain: String,
     url: String,
     channel: Channel,
     sessions: Sessions,
@@ -54,10 +54,13 @@ pub struct Console {
 impl Console {
     /// `channel` leads to the API, and adds no credential. Streams are read on the current runtime.
     pub fn start(Config { scheme, domain, port }: Config, channel: Channel) -> Arc<Self> {
-        let (host, stopping) = (format!("console.{domain}"), CancellationToken::new());
+        let stopping = CancellationToken::new();
         let console = Arc::new(Self {
-            url: format!("{scheme}://{host}{}/", port.map(|port| format!(":{port}")).unwrap_or_default()),
-            host,
+            url: format!(
+                "{scheme}://console.{domain}{}/",
+                port.map(|port| format!(":{port}")).unwrap_or_default()
+            ),
+            domain,
             channel,
             sessions: Sessions::new(stopping.clone()),
             feeds: Feeds::new(),
@@ -78,9 +81,8 @@ impl Console {
     }
 
     pub fn claims(&self, head: &Parts) -> bool {
-        let host = head.uri.host().or_else(|| head.headers.get(HOST)?.to_str().ok()?.split(':').next());
-        let host = host.unwrap_or_default().trim_end_matches('.');
-        [&self.host, LOCAL_HOST].iter().any(|own| host.eq_ignore_ascii_case(own))
+        let host = head.uri.host().or_else(|| head.headers.get(HOST)?.to_str().ok());
+        host.is_some_and(|host| is_console(host, Some(&self.domain)))
     }
 
     /// `welcome` is called once the request's credential has passed.
@@ -88,7 +90,9 @@ impl Console {
         let path = head.uri.path();
         let answer = match (head.method.as_str(), path.strip_prefix("/api/")) {
             ("GET" | "HEAD", None) => assets::find(path).ok_or_else(no_such_path),
-            ("POST", Some(route)) => self.route(route, bearer(head), body, welcome).await,
+            ("POST", Some(route)) => {
+                self.route(route, bearer(&head.headers).unwrap_or_default(), body, welcome).await
+            }
             _ => Err(no_such_path()),
         };
         answer.unwrap_or_else(wire::refusal)
@@ -102,14 +106,15 @@ impl Console {
         welcome: &dyn Fn(),
     ) -> Result<Response> {
         let sessions = &self.sessions;
+        let begin = |caller: Caller| json!({"user": caller.user.clone(), "session": sessions.begin(caller)});
         let reply = match route {
             "link" => {
                 let code = sessions.invite(Caller::of(&self.channel, bearer).await?);
                 // A fragment reaches no server's log.
                 json!({"link": format!("{}#code={code}", self.url), "seconds": LINK_LIFETIME.as_secs()})
             }
-            "redeem" => json!({"session": sessions.begin(sessions.redeem(bearer)?)}),
-            "sign-in" => json!({"session": sessions.begin(Caller::of(&self.channel, bearer).await?)}),
+            "redeem" => begin(sessions.redeem(bearer)?),
+            "sign-in" => begin(Caller::of(&self.channel, bearer).await?),
             _ => return self.within_session(route, bearer, body, welcome).await,
         };
         Ok(wire::json(reply))
@@ -127,7 +132,9 @@ impl Console {
         let channel = &session.caller.channel;
         match route.split_once('/').unwrap_or((route, "")) {
             ("call", name) => return Method::named(name, false)?.call(channel, read(body).await?).await,
-            ("each", name) => return Method::named(name, false)?.call_each(channel, read(body).await?).await,
+            ("each", name @ "GetActor") => {
+                return Method::named(name, false)?.call_each(channel, read(body).await?).await;
+            }
             ("follow", name) => {
                 let feed = self.feeds.open(&self.runtime, &session, name, read(body).await?).await?;
                 return Ok(wire::json(json!({"feed": feed})));

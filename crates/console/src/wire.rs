@@ -6,8 +6,7 @@ use bytes::Bytes;
 use futures::stream::{self, LocalBoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 use hibernal_api::client::Result;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH};
-use http::request::Parts;
+use http::header::CONTENT_LENGTH;
 use http::{HeaderValue, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,12 +34,6 @@ const GUARDS: [(&str, &str); 7] = [
 
 pub type Upload<'a> = LocalBoxStream<'a, Result<Bytes>>;
 pub type Response = http::Response<LocalBoxStream<'static, io::Result<Bytes>>>;
-
-/// Empty if there is none.
-pub fn bearer(head: &Parts) -> &str {
-    let value = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    value.and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default()
-}
 
 pub async fn read<T: DeserializeOwned>(mut body: Upload<'_>) -> Result<T> {
     let mut text = Vec::new();

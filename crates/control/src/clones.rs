@@ -130,8 +130,22 @@ impl Control {
         let _room = self.reserve(&source.atespace, demand).await?;
         match self.store.create_together(&mut clones, &mut policies).await {
             Err(Error::Exists) => Err(Status::already_exists("one of the names has just been taken")),
-            created => created.or_internal().map(|()| clones),
-        }
+            created => created.or_internal(),
+        }?;
+        self.node.tell(
+            &crate::lifecycle::id(&actor)?,
+            &format!(
+                "forked into {}",
+                names
+                    .iter()
+                    .take(8)
+                    .map(|it| it.name.as_str())
+                    .chain((names.len() > 8).then_some("and more"))
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            ),
+        );
+        Ok(clones)
     }
 
     /// Before work that a taken name would waste.

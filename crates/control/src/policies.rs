@@ -127,11 +127,13 @@ impl Control {
     }
 
     async fn checkpoint_for(self: &Arc<Self>, id: &ActorId, asker: &Sender<Result<i32>>) -> Result<i32> {
+        let name = id.key.to_ref();
+        // A wake holds the lock until a probe passes, which the asker may be holding up. That is no time
+        // to keep others from their turn.
+        let woken = timeout(ASKER_WAITS, self.lock(&name, Taker::Housekeeping)).await;
+        drop(woken.map_err(|_| Status::unavailable("it is busy, or still waking"))?);
         let _turn = self.policies.saves.acquire().await;
-        // A wake holds the lock until a probe passes, which the asker may be holding up.
-        let locked = timeout(ASKER_WAITS, self.lock(&id.key.to_ref(), Taker::Housekeeping)).await;
-        let (_lock, actor) =
-            locked.map_err(|_| Status::unavailable("it is busy, or still waking; try again"))??;
+        let (_lock, actor) = self.lock(&name, Taker::Housekeeping).await?;
         if asker.is_closed() || actor.metadata().uid != id.uid {
             return Err(Status::cancelled("the instance that asked has ended"));
         }

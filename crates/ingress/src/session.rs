@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
 use hibernal_api::access::Certified;
-use hibernal_api::hosts::{ENTER_PATH, Target};
+use hibernal_api::hosts::{ENTER_PATH, Target, is_console};
 use hibernal_api::names::ActorKey;
+use hibernal_proxy::headers::authority;
 use hibernal_proxy::{Busy, Lease, Outgoing, Pool, Refusal, Reply, Upload};
 use hibernal_telemetry::metrics::METRICS;
 use hibernal_telemetry::traces;
@@ -115,8 +116,12 @@ impl Session {
     }
 
     pub fn target<'a>(&'a self, head: &'a Parts) -> Result<Target<'a>, Refusal> {
+        let domain = self.worker.domain.as_deref();
+        if authority(head).is_some_and(|host| is_console(host, domain)) {
+            return Err(Refusal::new(StatusCode::NOT_FOUND, "no actor is served at the console's host"));
+        }
         match &self.origin {
-            Origin::Listener { .. } => target::of(head, self.worker.domain.as_deref()),
+            Origin::Listener { .. } => target::of(head, domain),
             Origin::Tunnel { actor, port, .. } => Ok(target::new(actor, *port)),
         }
     }

@@ -1,11 +1,14 @@
 //! Streamable HTTP. It keeps no sessions and has no credential: each request acts with its own token.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
+use hibernal_api::access::bearer;
 use hibernal_api::client::{Channel, with_bearer};
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Method, Request, StatusCode};
@@ -35,6 +38,8 @@ const MAX_BODY_BYTES: usize = 4 << 20;
 const MAX_CONNECTIONS: usize = 512;
 /// For each of a handshake, a request's head and its body.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// A connection that has shown no valid token by then is closed.
+const STRANGERS_STAY: Duration = Duration::from_secs(15);
 /// Out of file descriptors, accepting fails at once until a connection ends.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
@@ -121,22 +126,32 @@ impl Door {
             Some(tls) => Either::Left(timeout(READ_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?),
             None => Either::Right(stream),
         };
-        let service = hyper::service::service_fn(move |request| self.clone().answer(request));
+        let is_known = Arc::new(AtomicBool::new(false));
+        let service = hyper::service::service_fn(|request| self.clone().answer(request, is_known.clone()));
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
-        http.serve_connection(TokioIo::new(stream), service).await.ok()
+        let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+        match timeout(STRANGERS_STAY, &mut connection).await {
+            Err(_) if is_known.load(Ordering::Relaxed) => connection.await.ok(),
+            _ => None,
+        }
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        is_known: Arc<AtomicBool>,
+    ) -> Result<Response, Infallible> {
         let Some(origin) = request.headers().get(header::ORIGIN).cloned() else {
-            return Ok(self.admit(request).await);
+            return Ok(self.admit(request, &is_known).await);
         };
         if !self.origins.iter().any(|allowed| allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes())) {
             return Ok(plain(StatusCode::FORBIDDEN, "this origin is not allowed; see --allow-origin"));
         }
         let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
         let is_preflight = request.method() == Method::OPTIONS;
-        let mut response = if is_preflight { plain(StatusCode::OK, "") } else { self.admit(request).await };
+        let mut response =
+            if is_preflight { plain(StatusCode::OK, "") } else { self.admit(request, &is_known).await };
         let headers = response.headers_mut();
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, SESSION_HEADER.into());
@@ -144,18 +159,19 @@ impl Door {
         Ok(response)
     }
 
-    async fn admit(&self, request: Request<Incoming>) -> Response {
+    async fn admit(&self, request: Request<Incoming>, is_known: &AtomicBool) -> Response {
         let (mut head, body) = request.into_parts();
         if head.uri.path() != PATH {
             return plain(StatusCode::NOT_FOUND, &format!("MCP is served at {PATH}"));
         }
         let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
-        let bearer = text(header::AUTHORIZATION).and_then(bearer).unwrap_or_default().to_owned();
+        let bearer = bearer(&head.headers).unwrap_or_default().to_owned();
         let session = text(SESSION_HEADER).map(|id| Session { bearer: bearer.clone(), id: id.into() });
         match self.authenticate(&bearer).await {
             Ok(caller) => head.extensions.insert(caller),
             Err(status) => return refusal(&status),
         };
+        is_known.store(true, Ordering::Relaxed);
         let body = match timeout(READ_TIMEOUT, read(body)).await {
             Ok(Some(body)) => body,
             Ok(None) => return plain(StatusCode::PAYLOAD_TOO_LARGE, "a request may have up to 4 MiB"),
@@ -194,11 +210,6 @@ impl Door {
 /// `None` if it is too long, or its sender has left.
 fn read(body: Incoming) -> BoxFuture<'static, Option<Bytes>> {
     Box::pin(async { Some(Limited::new(body, MAX_BODY_BYTES).collect().await.ok()?.to_bytes()) })
-}
-
-fn bearer(authorization: &str) -> Option<&str> {
-    let (scheme, token) = authorization.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 /// The caller may be a stranger, so it does not say where the API is.

@@ -207,6 +207,10 @@ impl Node for LocalNode {
         images::import(self.machine.images.clone(), name, archive).await
     }
 
+    fn tell(&self, actor: &ActorId, event: &str) {
+        self.logs.tell(&actor.uid, event);
+    }
+
     fn logs(&self, actor: &ActorId, request: hibernal::StreamLogsRequest) -> BoxStream<hibernal::LogBatch> {
         self.logs.stream(&actor.uid, request)
     }

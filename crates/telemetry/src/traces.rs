@@ -14,7 +14,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use tonic::transport::{Certificate, ClientTlsConfig};
-use tracing::{Level, Span, Subscriber};
+use tracing::{Span, Subscriber};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::filter_fn;
@@ -58,12 +58,11 @@ impl Exporter {
         Ok(Some(Self(provider.with_batch_exporter(exporter).build())))
     }
 
+    /// Log lines are left out, since they may quote an actor.
     pub(crate) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + use<S> {
         let layer = tracing_opentelemetry::layer().with_tracer(self.0.tracer("hibernal"));
         let layer = layer.with_location(false).with_threads(false).with_target(false);
-        layer
-            .with_tracked_inactivity(false)
-            .with_filter(filter_fn(|it| crate::is_ours(it) && *it.level() <= Level::INFO))
+        layer.with_tracked_inactivity(false).with_filter(filter_fn(|it| it.is_span() && crate::is_ours(it)))
     }
 }
 
@@ -112,6 +111,8 @@ fn context() -> impl Iterator<Item = (String, String)> {
 #[inline]
 pub fn pass_on(headers: &mut HeaderMap) {
     if are_on() {
+        headers.remove("traceparent");
+        headers.remove("tracestate");
         headers.extend(
             context()
                 .filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value.parse().ok()?))),

@@ -1,6 +1,7 @@
 /** HTTP to actors. The global `fetch` cannot be given a CA, so this speaks its types over node:http. */
 
 import type { Agent, IncomingMessage, request, RequestOptions } from "node:http";
+import { networkInterfaces } from "node:os";
 import { Readable } from "node:stream";
 import { pipeline } from "node:stream/promises";
 
@@ -118,7 +119,11 @@ export class Gateway {
 
 /** `URL` has put an address in its one normal form. */
 function isThisMachine({ hostname }: URL): boolean {
-  return /^((.+\.)?localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[::(1|ffff:7f..:\w+)?\])$/.test(hostname);
+  const own = Object.values(networkInterfaces()).flatMap((addresses) => addresses ?? []);
+  return (
+    /^((.+\.)?localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[::(1|ffff:7f..:\w+)?\])$/.test(hostname) ||
+    own.some(({ address }) => hostname === address || hostname === `[${address}]`)
+  );
 }
 
 /** Adds the body's type to `headers`, unless they have one. */

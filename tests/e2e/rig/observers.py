@@ -57,8 +57,10 @@ class Collected(trace_service_pb2_grpc.TraceServiceServicer):
     def __init__(self):
         self.address = unused_address()
         self.spans = []
+        self.received = b""
 
     def Export(self, request, _context):
+        self.received += request.SerializeToString()
         for batch in request.resource_spans:
             service = _values(batch.resource.attributes)["service.name"]
             for it in (span for scope in batch.scope_spans for span in scope.spans):

@@ -131,6 +131,7 @@ rules! {
             request.set_source(hibernal::LogSource::Containers);
         }
         actor_reference(&request.actor)?;
+        Field::root("tail").ensure((0..=100_000).contains(&request.tail()), "must be from 0 to 100000")?;
         common::optional_label(&Field::root("container"), &request.container)
     }
     hibernal::PullImageRequest => |request, _| {

@@ -101,6 +101,19 @@ impl Connection {
         }
     }
 
+    /// The same with its port, for sending a credential there.
+    pub async fn reachable_gateway(&self) -> Result<(Uri, u16)> {
+        let (url, api) = (self.gateway().await?, self.config.api.parse()?);
+        let is_plain = url.scheme_str() == Some("http");
+        // Only this machine's own addresses can be bound.
+        ensure!(
+            !is_plain || tokio::net::UdpSocket::bind((bare_host(&api), 0)).await.is_ok(),
+            "the server's gateway, {url}, is on its own loopback; start it with another --gateway-addr"
+        );
+        let port = url.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
+        Ok((url, port))
+    }
+
     pub fn gateway_of(&self, reply: &SignInResponse) -> Result<Uri> {
         let url = gateway_url(&reply.gateway)?;
         if !bare_host(&url).parse().is_ok_and(|ip: IpAddr| ip.is_unspecified()) {

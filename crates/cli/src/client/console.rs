@@ -6,15 +6,13 @@ use std::io::{self, IsTerminal};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use hibernal_api::hosts::LOCAL_CONSOLE;
 use http::header::HOST;
 use serde::Deserialize;
 
 use super::connection::{CONNECT_TIMEOUT, bare_host};
 use super::output::{emit, note};
 use super::{Connection, tls};
-
-/// The console answers to this name whatever its domain, which only the server knows.
-const LOCAL_HOST: &str = "console.localhost";
 
 #[derive(clap::Args)]
 pub struct ConsoleArgs {
@@ -33,15 +31,15 @@ pub async fn open(api: &Connection, args: ConsoleArgs) -> Result<()> {
     let token = api.token().context("the console cannot use a client certificate; give --token-file")?;
     // For the API's own words if it refuses the token.
     api.sign_in().await?;
-    let gateway = api.gateway().await?;
-    let Invitation { link, seconds } = invitation(api, &gateway, token)
+    let (gateway, port) = api.reachable_gateway().await?;
+    let Invitation { link, seconds } = invitation(api, &gateway, port, token)
         .await
         .with_context(|| format!("cannot get a link from the gateway at {gateway}"))?;
     emit(format!("{link}\n"))?;
     note(format_args!("The link signs one browser in, within {seconds} seconds."));
 
     let is_local = bare_host(&gateway).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-    if link.contains(LOCAL_HOST) && !is_local && bare_host(&gateway) != "localhost" {
+    if link.contains(LOCAL_CONSOLE) && !is_local && bare_host(&gateway) != "localhost" {
         note("The server has no --domain, so from another machine forward the link's port to its gateway.");
     } else if let Some(browser) = browser().filter(|_| !args.no_open && io::stdout().is_terminal()) {
         let mut command = Command::new(&browser);
@@ -53,9 +51,8 @@ pub async fn open(api: &Connection, args: ConsoleArgs) -> Result<()> {
     Ok(())
 }
 
-async fn invitation(api: &Connection, gateway: &http::Uri, token: &str) -> Result<Invitation> {
+async fn invitation(api: &Connection, gateway: &http::Uri, port: u16, token: &str) -> Result<Invitation> {
     let (config, scheme) = (api.config(), gateway.scheme_str().unwrap_or_default());
-    let port = gateway.port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
     let addresses = Vec::from_iter(tokio::net::lookup_host((bare_host(gateway), port)).await?);
     // It has the same certificate as the API: the installation's own, or the operator's.
     let name = match config.server_name.as_str() {
@@ -69,7 +66,7 @@ async fn invitation(api: &Connection, gateway: &http::Uri, token: &str) -> Resul
         .no_proxy()
         .timeout(CONNECT_TIMEOUT)
         .build()?;
-    let request = http.post(format!("{scheme}://{name}:{port}/api/link")).header(HOST, LOCAL_HOST);
+    let request = http.post(format!("{scheme}://{name}:{port}/api/link")).header(HOST, LOCAL_CONSOLE);
     let reply = request.bearer_auth(token).send().await?.error_for_status()?;
     let invitation: Invitation = serde_json::from_slice(&reply.bytes().await?)?;
     // It is about to be printed, and handed to a program that opens anything.

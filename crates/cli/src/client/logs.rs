@@ -18,6 +18,9 @@ pub struct LogsArgs {
     /// Keep printing new lines
     #[arg(short, long)]
     follow: bool,
+    /// Start with the last N lines
+    #[arg(long, value_name = "N")]
+    tail: Option<i32>,
     /// Only this container
     #[arg(short, long)]
     container: Option<String>,
@@ -48,6 +51,7 @@ pub async fn print(api: &Connection, args: LogsArgs) -> Result<()> {
     let request = StreamLogsRequest {
         actor: Some(actor.to_ref()),
         follow: args.follow,
+        tail: args.tail,
         container: args.container.unwrap_or_default(),
         source: source.into(),
     };

@@ -16,9 +16,9 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 use tokio_rustls::TlsAcceptor;
-use tonic::Status;
+use tonic::{Code, Status};
 use tower::{BoxError, ServiceExt};
 
 use super::config::ClientConfig;
@@ -99,15 +99,26 @@ fn acceptor((chain, key): (&Path, &Path)) -> Result<TlsAcceptor> {
 
 /// Connects at the first call that finds the server up. A client starts its MCP servers once, maybe earlier.
 fn on_demand(config: impl Fn() -> Result<ClientConfig> + Send + Sync + 'static) -> Channel {
-    let shared = Arc::new((config, OnceCell::new()));
+    let shared = Arc::new((config, Mutex::new(None)));
     Channel::new(tower::service_fn(move |request| {
         let shared = shared.clone();
         let call: BoxFuture<'static, Result<_, BoxError>> = Box::pin(async move {
             let (config, connection) = &*shared;
-            let open = async { Connection::open(&config()?).await };
-            let api = connection.get_or_try_init(move || open).await;
-            let transport = api.map_err(|error| Status::unavailable(explain(&error)))?.transport();
-            Ok(transport.oneshot(request).await?.map(tonic::body::Body::new))
+            let open = async {
+                let mut kept = connection.lock().await;
+                anyhow::Ok(match &mut *kept {
+                    Some(api) => Connection::clone(api),
+                    none => none.insert(Connection::open(&config()?).await?).clone(),
+                })
+            };
+            let api = open.await.map_err(|error| Status::unavailable(explain(&error)))?;
+            let response = api.transport().oneshot(request).await?;
+            let status = Status::from_header_map(response.headers());
+            if api.token().is_some() && status.is_some_and(|it| it.code() == Code::Unauthenticated) {
+                // The next call finds the token of a new sign-in.
+                connection.lock().await.take();
+            }
+            Ok(response.map(tonic::body::Body::new))
         });
         call
     }))

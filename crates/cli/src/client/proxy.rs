@@ -51,7 +51,7 @@ struct Gateway {
 
 impl Gateway {
     async fn new(api: &Connection, actor: String) -> Result<Self> {
-        let (url, config) = (api.gateway().await?, api.config());
+        let ((url, port), config) = (api.reachable_gateway().await?, api.config());
         let host = bare_host(&url).to_owned();
         let mut tls = None;
         if url.scheme_str() == Some("https") {
@@ -62,7 +62,6 @@ impl Gateway {
         } else if api.token().is_none() {
             bail!("the gateway at {url} has no TLS, so it cannot see a certificate; use --token-file");
         }
-        let port = url.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
         Ok(Self { host, port, tls, actor, token: api.token().map(str::parse).transpose()? })
     }
 

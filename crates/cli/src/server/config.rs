@@ -32,7 +32,7 @@ impl Setup {
         let (security, gateway) = (&options.security, sockets.gateway.local_addr()?);
         let mut names = options.tls_name.clone();
         names.extend([sockets.api.local_addr()?, gateway].map(|address| dialable(address).ip().to_string()));
-        names.push(hibernal_console::LOCAL_HOST.into());
+        names.push(hibernal_api::hosts::LOCAL_CONSOLE.into());
         names.extend(security.issuer.host().map(String::from));
         names.extend(security.domain.iter().flat_map(|domain| [domain.clone(), format!("*.{domain}")]));
         let Credentials { token, server, egress_client } = Credentials::load(dir, names)?;

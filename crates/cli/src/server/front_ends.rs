@@ -17,6 +17,7 @@ use http::request::Parts;
 use http_body_util::BodyExt;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
+use tracing::Instrument;
 
 pub struct FrontEnds {
     pub console: Arc<Console>,
@@ -34,8 +35,8 @@ impl FrontEnds {
     ) -> Result<Arc<Self>> {
         let runtime = tokio::runtime::Handle::current();
         let channel = Channel::new(tower::service_fn(move |request| {
-            let call =
-                AbortOnDropHandle::new(runtime.spawn(endpoint.clone().answer(request, None, Arc::default())));
+            let call = endpoint.clone().answer(request, None, Arc::default()).in_current_span();
+            let call = AbortOnDropHandle::new(runtime.spawn(call));
             async { Ok(call.await?) }
         }));
         let own = with_bearer(&channel, e2b.token.as_bytes())?;

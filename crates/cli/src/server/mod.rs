@@ -20,6 +20,7 @@ use anyhow::Result;
 use crate::client::Output;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run the control plane, a node and the gateway on this machine
     Up(Box<options::UpOptions>),

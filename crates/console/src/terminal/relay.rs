@@ -43,7 +43,7 @@ pub async fn run(terminal: Arc<Terminal>, page: mpsc::Sender<Bytes>, session_end
     // Not cut short, or a shell could start after the hang-up.
     let started = terminal.shell.start(first_size).await;
     let has_exited = tokio::select! {
-        has_exited = relay.to_the_end(started) => has_exited,
+        has_exited = relay.until_exit(started) => has_exited,
         () = page.closed() => false,
         () = session_ended.cancelled() => false,
     };
@@ -54,7 +54,7 @@ pub async fn run(terminal: Arc<Terminal>, page: mpsc::Sender<Bytes>, session_end
 }
 
 impl Relay {
-    async fn to_the_end(&mut self, started: Result<Streaming<ProcessEvent>>) -> bool {
+    async fn until_exit(&mut self, started: Result<Streaming<ProcessEvent>>) -> bool {
         let ended = async { self.across_suspends(started?).await }.await;
         let last =
             ended.as_ref().map_or_else(|it| json!({"error": failure(it)}), |code| json!({"exit": code}));
@@ -67,7 +67,7 @@ impl Relay {
         loop {
             let ended = self.follow(events).await;
             let typed = terminal.typed.notified();
-            self.tell(self.frame()).await;
+            let _ = self.page.send(self.frame().await?).await;
             match ended {
                 Err(status) if status.code() == Code::Unavailable => self.tell(json!({"asleep": true})).await,
                 ended => return ended,
@@ -108,7 +108,7 @@ impl Relay {
                     true
                 }
                 Ok(turn) = turn, if is_stale => {
-                    turn.send(line(&self.frame()));
+                    turn.send(self.frame().await?);
                     next_frame = Instant::now() + FRAME_PERIOD;
                     false
                 }
@@ -125,15 +125,12 @@ impl Relay {
         Ok(())
     }
 
-    fn frame(&self) -> Value {
-        json!({"screen": self.screen.lock().frame()})
+    async fn frame(&self) -> Result<Bytes> {
+        let screen = self.screen.clone();
+        aside(move || format!("{{\"screen\":{}}}\n", screen.lock().frame()).into()).await
     }
 
     async fn tell(&self, message: Value) {
-        let _ = self.page.send(line(&message)).await;
+        let _ = self.page.send(format!("{message}\n").into()).await;
     }
-}
-
-fn line(message: &Value) -> Bytes {
-    format!("{message}\n").into()
 }

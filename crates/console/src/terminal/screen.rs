@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 /// As many as the page keeps.
 const SCROLLBACK_ROWS: usize = 2000;
+/// In one frame, since each cell may have a colour of its own.
+const SCROLLED_RUNS: usize = 40_000;
 /// The emulator drops rows only between feeds, and eight bytes can print 65,535 characters.
 const FEED_BYTES: usize = 64;
 
@@ -72,11 +74,18 @@ impl Screen {
                 rows.push(json!([index, runs(shown)]));
             }
         }
+        let mut held = 0;
+        let newest = self.scrolled.0.drain(..).rev().map(|row| runs(&row));
+        let mut scrolled = Vec::from_iter(newest.take_while(|runs| {
+            held += runs.len();
+            held <= SCROLLED_RUNS
+        }));
+        scrolled.reverse();
         let cursor = self.terminal.cursor();
         json!({
             "height": height,
             "rows": rows,
-            "scrolled": Vec::from_iter(self.scrolled.0.drain(..).map(|row| runs(&row))),
+            "scrolled": scrolled,
             "cursor": cursor.visible.then_some([cursor.col.min(columns - 1), cursor.row]),
             "applicationKeys": self.terminal.cursor_key_app_mode(),
             "bracketedPaste": self.terminal.bracketed_paste_mode(),
@@ -146,5 +155,12 @@ mod tests {
         assert_eq!(frame["scrolled"].as_array().unwrap().len(), SCROLLBACK_ROWS);
         assert_eq!(frame["scrolled"][SCROLLBACK_ROWS - 1][0][0], "5998");
         assert_eq!(frame["rows"][0][1][0][0], "5999");
+    }
+
+    #[test]
+    fn a_flood_of_colours_makes_a_bounded_frame() {
+        let mut screen = Screen::new(TerminalSize { columns: 100, rows: 2 });
+        screen.feed("\x1b[31ma\x1b[32mb".repeat(SCROLLED_RUNS).as_bytes());
+        assert_eq!(screen.frame()["scrolled"].as_array().unwrap().len(), SCROLLED_RUNS / 100);
     }
 }

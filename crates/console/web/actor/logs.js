@@ -98,7 +98,7 @@ function logPane({ ref, signal }, source, none, cells) {
 
   none.hidden = true;
   follow(signal, "StreamLogs", {
-    request: () => ({ actor: ref, follow: true, source: `LOG_SOURCE_${source}` }),
+    request: () => ({ actor: ref, follow: true, tail: MOST_LINES + 1, source: `LOG_SOURCE_${source}` }),
     receive,
   });
   return [h("div", "tools", search, note), none, lines];

@@ -56,9 +56,14 @@ export const post = async (route, body) => (await send(route, body)).json();
 
 /** @type {(route: "sign-in" | "redeem", bearer: string) => Promise<void>} */
 export async function beginSession(route, bearer) {
-  const { session } = await (await send(route, undefined, { bearer })).json();
-  if (hasSession()) await send("sign-out", undefined, { bearer: localStorage[SESSION] }).catch(() => {});
-  localStorage.setItem(SESSION, session);
+  const { session, user } = await (await send(route, undefined, { bearer })).json();
+  const old = localStorage.getItem(SESSION);
+  // Any user can make a link, and any page can lead here.
+  const before = old && (await send("call/SignIn", { request: {} }, { bearer: old }).catch(() => null));
+  const isAnother = before && ((await before.json()).user ?? "") !== user;
+  const isKept = isAnother && !confirm(`Sign out, and go on as ${user || "the installation"}?`);
+  if (old) await send("sign-out", undefined, { bearer: isKept ? session : old }).catch(() => {});
+  if (!isKept) localStorage.setItem(SESSION, session);
 }
 
 export async function signOut() {

@@ -8,6 +8,7 @@ mod sign_in;
 mod tokens;
 mod warden;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use hibernal_api::access::Proof;
@@ -67,6 +68,8 @@ pub struct Access {
     /// By their hashes.
     bearers: Cached<[u8; 32], Caller>,
     roles: Cached<String, Arc<roles::Members>>,
+    /// By user. It is one entry, since it takes every policy to make.
+    memberships: Cached<(), Arc<HashMap<String, roles::Memberships>>>,
     doors: Cached<ActorKey, Option<Arc<warden::Door>>>,
 }
 
@@ -77,6 +80,7 @@ impl Access {
             actors_epoch: Epoch::default(),
             bearers: Cached::new(MOST_REMEMBERED),
             roles: Cached::new(MOST_REMEMBERED),
+            memberships: Cached::new(1),
             doors: Cached::new(MOST_REMEMBERED),
         }
     }

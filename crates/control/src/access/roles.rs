@@ -17,6 +17,8 @@ use crate::errors::{OnRecord, Result};
 
 /// Each user's highest role under one policy.
 pub type Members = HashMap<String, Role>;
+/// One user's role in each atespace.
+pub type Memberships = BTreeMap<String, Role>;
 
 impl Control {
     pub(crate) async fn authorize(&self, caller: &Caller, needs: &[Need<'_>]) -> Result<()> {
@@ -62,10 +64,19 @@ impl Control {
     }
 
     /// Those that atespaces' own policies give.
-    pub(super) async fn atespace_roles(&self, user: &str) -> Result<BTreeMap<String, Role>> {
-        let role = |policy: AccessPolicy| Some((policy.reference().name, *members(&policy).get(user)?));
-        let policies = self.store.all().await.or_internal()?;
-        Ok(policies.into_iter().filter_map(role).filter(|(atespace, _)| !atespace.is_empty()).collect())
+    pub(super) async fn atespace_roles(&self, user: &str) -> Result<Memberships> {
+        let fetch = async || {
+            let validity = self.access.epoch.validity(BRIEFLY);
+            let mut all = HashMap::<String, Memberships>::new();
+            for policy in self.store.all::<AccessPolicy>().await.or_internal()? {
+                let atespace = policy.reference().name;
+                for (user, role) in members(&policy).into_iter().filter(|_| !atespace.is_empty()) {
+                    all.entry(user).or_default().insert(atespace.clone(), role);
+                }
+            }
+            Result::Ok((Arc::new(all), validity))
+        };
+        Ok(self.access.memberships.get_or(&(), fetch).await?.0.get(user).cloned().unwrap_or_default())
     }
 
     async fn edits_anywhere(&self, user: &str) -> Result<bool> {

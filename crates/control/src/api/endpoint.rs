@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use hibernal_api::access::{Certified, Proof};
+use hibernal_api::access::{Certified, Proof, bearer};
 use hibernal_api::ate::control_server::ControlServer;
 use hibernal_api::hibernal::hibernal_server::HibernalServer;
 use hibernal_api::hibernal::workspace_server::WorkspaceServer;
 use hibernal_api::{DESCRIPTOR_SET, deferring_unknown_fields, pre_v1};
 use hibernal_telemetry::metrics;
-use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use tonic::body::Body;
 use tonic::codegen::Service;
@@ -86,11 +86,15 @@ impl Endpoint {
             let Ok(response) = self.routes.call(request).await;
             return response;
         }
-        let caller =
-            match self.api.0.authenticate(Proof::of(bearer(request.headers()), certified.as_ref())).await {
-                Ok((caller, _)) => caller,
-                Err(refusal) => return refuse(refusal, request.headers()),
-            };
+        let caller = match self
+            .api
+            .0
+            .authenticate(Proof::of(bearer(request.headers()).map(str::as_bytes), certified.as_ref()))
+            .await
+        {
+            Ok((caller, _)) => caller,
+            Err(refusal) => return refuse(refusal, request.headers()),
+        };
         is_known.store(true, Ordering::Relaxed);
         if request.uri().path() == METRICS {
             return match self.api.0.metrics(&caller).await {
@@ -102,13 +106,6 @@ impl Endpoint {
         let Ok(response) = deferring_unknown_fields(self.routes.call(request)).await;
         response
     }
-}
-
-/// Another scheme reads as a wrong token.
-fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
-    let parts = headers.get(AUTHORIZATION)?.to_str().unwrap_or_default().split_once(' ');
-    let bearer = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    Some(bearer.map_or("", |(_, token)| token.trim()).as_bytes())
 }
 
 fn refuse(status: Status, asked: &HeaderMap) -> Response<Body> {

@@ -52,11 +52,16 @@ impl Control {
             actors::move_to(actor, &old, &new);
             history::add(actor, chosen.clone());
         });
-        self.finish_revert(&reverting.await?).await
+        let reverting = reverting.await?;
+        self.node.tell(&id(&actor)?, &format!("rolled back to snapshot {generation}"));
+        self.finish_revert(&reverting).await
     }
 
     pub(crate) async fn finish_revert(&self, actor: &ActorRecord) -> Result<ActorRecord> {
-        self.node.stop(&id(actor)?, Stop::Discard).await;
+        let id = id(actor)?;
+        self.node.stop(&id, Stop::Discard).await;
+        let own = actor.snapshot().map(|snapshot| format!("snapshot {}", snapshot.generation));
+        self.node.tell(&id, &format!("will wake from {}", own.as_deref().unwrap_or("its template")));
         let reverted = self.revise(actor, |actor| {
             leave_worker(actor, ActorState::Suspended);
             actor.status_mut().crash = None;

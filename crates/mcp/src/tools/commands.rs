@@ -108,7 +108,7 @@ impl Tool for Run {
             let limit = Duration::from_secs(seconds.unwrap_or_default().into());
             follower.follow(limit + EXIT_WAIT, cancelled).await?;
         }
-        if cancelled.is_cancelled() && follower.process.exit.is_none() {
+        if !detach && cancelled.is_cancelled() && follower.process.exit.is_none() {
             signal(caller, actor, follower.process.pid, SIGKILL).await?;
             return Err(Status::cancelled("the call was cancelled, and the command killed"));
         }

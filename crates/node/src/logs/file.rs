@@ -95,6 +95,32 @@ impl Reader {
         }
     }
 
+    /// Reads all that there is now, and gives the last `count` of the wanted lines, in batches.
+    pub fn last(
+        &mut self,
+        count: usize,
+        is_wanted: impl Fn(&LogLine) -> bool,
+    ) -> io::Result<Vec<Vec<LogLine>>> {
+        let mut batches = Vec::new();
+        while let lines = self.read(false)?
+            && !lines.is_empty()
+        {
+            batches.push(Vec::from_iter(lines.into_iter().filter(&is_wanted)));
+        }
+        // A line may have been written, and so be kept, in pieces.
+        let mut begun = 0;
+        let kept = batches.iter().flatten().rev().take_while(|piece| {
+            begun += usize::from(begun == 0 || piece.text.ends_with(b"\n"));
+            begun <= count
+        });
+        let mut surplus = batches.iter().map(Vec::len).sum::<usize>() - kept.count();
+        batches.retain_mut(|batch| {
+            surplus -= batch.drain(..surplus.min(batch.len())).count();
+            !batch.is_empty()
+        });
+        Ok(batches)
+    }
+
     /// The lines in about the last `bytes` of the log.
     pub fn tail(mut self, mut bytes: u64) -> io::Result<Vec<LogLine>> {
         let log = self.log.clone();

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fs, io};
 
-use futures::{TryStreamExt, stream};
-use hibernal_api::hibernal::{LogBatch, LogSource, StreamLogsRequest};
+use futures::{StreamExt, TryStreamExt, stream};
+use hibernal_api::hibernal::{LogBatch, LogLine, LogSource, StreamLogsRequest};
 use hibernal_api::weak_map::WeakMap;
 use hibernal_sandbox::Sandbox;
 use tonic::codegen::BoxStream;
@@ -39,6 +39,11 @@ impl Logs {
         Recorder::start(self.log(uid, CONTAINERS), self.log(uid, LIFECYCLE), sandbox)
     }
 
+    /// It is lost for an actor that has never run here.
+    pub fn tell(&self, uid: &str, event: &str) {
+        self.log(uid, LIFECYCLE).append("", format!("{event}\n").as_bytes());
+    }
+
     /// Takes whole lines, once `record` has made the actor's directory.
     pub fn audit(&self, uid: &str) -> impl Fn(&str) + use<> {
         let log = self.log(uid, EGRESS);
@@ -51,16 +56,20 @@ impl Logs {
             LogSource::Egress => EGRESS,
             LogSource::Containers | LogSource::Unspecified => CONTAINERS,
         };
-        let StreamLogsRequest { follow, container, .. } = request;
-        let batches = stream::try_unfold(Reader::new(self.log(uid, kind)), move |mut reader| async move {
-            io::Result::Ok(reader.next(follow).await?.map(|lines| (lines, reader)))
-        });
-        Box::pin(batches.map_err(failed).map_ok(move |mut lines| {
-            lines.retain(|line| {
-                container.is_empty() || line.container.is_empty() || line.container == container
+        let StreamLogsRequest { follow, container, tail, .. } = request;
+        let is_wanted = move |line: &LogLine| {
+            container.is_empty() || line.container.is_empty() || line.container == container
+        };
+        let mut reader = Reader::new(self.log(uid, kind));
+        let batches = stream::once(hibernal_sandbox::blocking(move || {
+            let last = tail.map(|count| reader.last(count as usize, &is_wanted)).transpose()?;
+            let rest = stream::try_unfold(reader, move |mut reader| async move {
+                io::Result::Ok(reader.next(follow).await?.map(|lines| (lines, reader)))
             });
-            LogBatch { lines }
-        }))
+            let rest = rest.map_ok(move |lines| lines.into_iter().filter(&is_wanted).collect());
+            io::Result::Ok(stream::iter(last.into_iter().flatten().map(Ok)).chain(rest))
+        }));
+        Box::pin(batches.try_flatten().map_err(failed).map_ok(|lines| LogBatch { lines }))
     }
 
     pub fn remove(&self, uid: &str) {

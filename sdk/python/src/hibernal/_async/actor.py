@@ -31,12 +31,12 @@ def durability(durable: bool) -> proto.DurabilityMode:
 
 
 class AsyncActor:
-    """Its properties are as of its last lifecycle call. A `with` block deletes it at its end."""
+    """Its properties are as of its last lifecycle call. A `with` block deletes one that was just made."""
 
-    __slots__ = ("_session", "record")
+    __slots__ = ("_is_own", "_session", "record")
 
-    def __init__(self, session: AsyncSession, record: proto.Actor) -> None:
-        self._session = session
+    def __init__(self, session: AsyncSession, record: proto.Actor, *, is_own: bool = False) -> None:
+        self._session, self._is_own = session, is_own
         self.record = record
 
     @property
@@ -98,7 +98,8 @@ class AsyncActor:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.delete()
+        if self._is_own:
+            await self.delete()
 
     # ---- Lifecycle ----
 
@@ -186,7 +187,7 @@ class AsyncActor:
         """Makes suspended copies of it as it is now: all of them, or none."""
         request = proto.ForkActorRequest(actor=self.ref, clones=_launch.clones(clones, self.name))
         reply = await self._session.call(self._session.hibernal.ForkActor, request, repeatable=False)
-        return [AsyncActor(self._session, record) for record in reply.actors]
+        return [AsyncActor(self._session, record, is_own=True) for record in reply.actors]
 
     async def tag(self, name: str, *, published: bool = False) -> proto.Tag:
         """Names its present state, for `launch(tag=name)`. Other atespaces may use a published tag."""

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 def outcome(session: AsyncSession, index: int, result: proto.ActorResult) -> Outcome[AsyncActor]:
     error = errors.from_status(result.code, result.message) if result.code else None
-    return Outcome(index, result.actor.metadata.name, error, AsyncActor(session, result.actor))
+    return Outcome(
+        index, result.actor.metadata.name, error, AsyncActor(session, result.actor, is_own=not error)
+    )
 
 
 class AsyncClient:
@@ -101,7 +103,8 @@ class AsyncClient:
         """Creates an actor from one of `template`, `tag` and `image`, and returns it running."""
         session, atespace = await self._scope.open(to_create=True)
         request = _launch.request({"name": name, **options}, atespace)
-        return AsyncActor(session, await session.call(session.hibernal.LaunchActor, request, repeatable=True))
+        record = await session.call(session.hibernal.LaunchActor, request, repeatable=True)
+        return AsyncActor(session, record, is_own=True)
 
     async def launch_many(self, specs: Iterable[LaunchSpec]) -> AsyncGenerator[Outcome[AsyncActor], None]:
         """Launches each as there is room for it. Closing the iterator drops those that have not begun."""

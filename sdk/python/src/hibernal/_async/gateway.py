@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import ssl
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -25,6 +26,17 @@ class RequestOptions(TypedDict, total=False):
     data: Mapping[str, Any] | None
     files: Any
     json: Any
+
+
+def is_this_machine(address: str) -> bool:
+    """Only its own addresses can be bound."""
+    try:
+        family, kind, _, _, where = socket.getaddrinfo(urlsplit(f"//{address}").hostname, 0)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(where)
+    except OSError:
+        return False
+    return True
 
 
 class AsyncGateway:
@@ -51,6 +63,12 @@ class AsyncGateway:
                 tls.load_cert_chain(self._config.cert_file)
         elif not self._origin.startswith("http://"):
             raise errors.ConfigError(f"the gateway's address {self._origin!r} is not an http: or https: URL")
+        elif not is_this_machine(self._config.api):
+            # Whatever has that port here would be sent the token.
+            raise errors.ConfigError(
+                f"the server's gateway, {self._origin}, is on its own loopback; "
+                "start it with another --gateway-addr"
+            )
         elif self._config.token:
             # Unused, but without one httpx would load the system's roots.
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
