@@ -1,7 +1,9 @@
-"""Run these with `scripts/test e2e|snapshots|security [PYTEST ARGUMENTS]`, for namespaces of their own."""
+"""Run these with `scripts/test SUITE [PYTEST ARGUMENTS]`, for namespaces of their own."""
 
 import contextlib
+import gc
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,12 +23,33 @@ def pytest_sessionstart():
         raise pytest.UsageError("these tests need root and their own namespaces: run `scripts/test`")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Collects cycles only between tests. grpcio deadlocks if one of its threads collects an open stream."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        # What is left lasts, so later collections need not look at it.
+        gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """The server that tests share. They must not stop it or change its worker."""
     with Server(tmp_path_factory.mktemp("shared") / "data") as server:
         server.start()
         yield server
+
+
+@pytest.fixture(scope="session")
+def in_memory(tmp_path_factory):
+    """For servers that unpack a large image, whose files a disk is slow to sync and delete."""
+    directory = tmp_path_factory.mktemp("memory")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory], check=True)
+    yield directory
+    subprocess.run(["umount", "--lazy", directory], check=True)
 
 
 @pytest.fixture

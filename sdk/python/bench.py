@@ -41,6 +41,7 @@ NAMES = (f"n{number}" for number in itertools.count())
 @dataclass
 class Scale:
     seconds: float
+    rest_seconds: float
     samples: int
     big_mib: int
     actors: int
@@ -49,8 +50,10 @@ class Scale:
     batch: int
 
 
-FULL = Scale(seconds=0.2, samples=3, big_mib=256, actors=2000, files=1000, lines=30_000, batch=4)
-TINY = Scale(seconds=0, samples=1, big_mib=4, actors=4, files=4, lines=10, batch=1)
+FULL = Scale(
+    seconds=0.2, rest_seconds=1, samples=5, big_mib=256, actors=2000, files=1000, lines=30_000, batch=4
+)
+TINY = Scale(seconds=0, rest_seconds=0, samples=1, big_mib=4, actors=4, files=4, lines=10, batch=1)
 
 
 @dataclass
@@ -156,7 +159,7 @@ class Bench:
     def rest(self) -> None:
         """Lets the node make spares, so that neither side is left without one."""
         self.sweep()
-        time.sleep(self.scale.seconds)
+        time.sleep(self.scale.rest_seconds)
 
 
 def pieces(request: Any, data: bytes, first: dict[str, Any], **last: Any) -> Iterator[Any]:

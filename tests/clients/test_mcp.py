@@ -3,10 +3,10 @@
 import base64
 import contextlib
 import json
-import socket
 import random
 import re
 import signal
+import socket
 import ssl
 import subprocess
 from functools import partial

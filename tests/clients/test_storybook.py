@@ -79,15 +79,6 @@ class Storybook:
 
 
 @pytest.fixture(scope="module")
-def in_memory(tmp_path_factory):
-    """For the server's data: a disk is slow to sync and delete an image's files."""
-    directory = tmp_path_factory.mktemp("memory")
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory], check=True)
-    yield directory
-    subprocess.run(["umount", "--lazy", directory], check=True)
-
-
-@pytest.fixture(scope="module")
 def storybook(in_memory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

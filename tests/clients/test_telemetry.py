@@ -15,7 +15,6 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from rig import observers
 from rig.access import User, bind, bind_globally, running
 from rig.api import refused
-from rig.atespace import Atespace
 from rig.browser import trusting
 from rig.paths import ROOT
 from rig.server import Server
@@ -23,8 +22,8 @@ from rig.waiting import until
 from rig.workspace import command
 
 ECHO_PARENT = r"""
-cat >$site/cgi-bin/parent <<'CGI'
-#!/bin/sh
+echo '#!/bin/sh' >$site/cgi-bin/parent
+cat >>$site/cgi-bin/parent <<'CGI'
 printf 'Content-Type: text/plain\r\n\r\n%s' "$HTTP_TRACEPARENT"
 CGI
 chmod +x $site/cgi-bin/parent

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import socket
-import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
@@ -91,15 +90,6 @@ def google(tmp_path_factory, internet):
 @pytest.fixture(scope="session")
 def credential_config(tmp_path_factory):
     return CredentialConfig(tmp_path_factory.mktemp("credentials") / "config.yaml")
-
-
-@pytest.fixture(scope="session")
-def in_memory(tmp_path_factory):
-    """For servers that unpack the `clients` image, whose 20,000 files a disk is slow to sync and delete."""
-    directory = tmp_path_factory.mktemp("memory")
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory], check=True)
-    yield directory
-    subprocess.run(["umount", "--lazy", directory], check=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,5 @@
 """Actors and a second server that tests share, to keep the suite quick."""
 
-import gc
-
 import pytest
 
 from rig.access import running
@@ -9,18 +7,6 @@ from rig.atespace import Atespace, unique
 
 USERS = "agent:x:1000:1001::/home/agent:/bin/sh"
 GROUPS = r"agents:x:1001:\nstaff:x:50:agent"
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol():
-    """Collects cycles only between tests. grpcio deadlocks if one of its threads collects an open stream."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.collect()
-        # What is left lasts, so later collections need not look at it.
-        gc.freeze()
 
 
 @pytest.fixture(scope="module")

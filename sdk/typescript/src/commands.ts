@@ -5,7 +5,7 @@ import { randomUUID } from "node:crypto";
 import type { Connection } from "./connection.js";
 import type { Abortable } from "./grpc/stub.js";
 import type { Strings } from "./launch.js";
-import { Process, type ResultOptions } from "./process.js";
+import { OWN_TAG, Process, type ResultOptions } from "./process.js";
 import type { Ref } from "./scope.js";
 import { Transcript } from "./transcript.js";
 import { type Duration, integer, toDuration } from "./units.js";
@@ -55,12 +55,13 @@ export async function start(
   const { container, env = {}, user, tag, terminal, background, openInput = false, input = "" } = options;
   const whole = isWhole(input) ? toBytes(input) : undefined;
   const firstInput = whole && whole.length <= MAX_FIRST_INPUT_BYTES ? whole : undefined;
+  const key = randomUUID();
   const request = {
     actor,
     container,
     input: firstInput,
     // With it, a repeated request follows the command that the first one started.
-    idempotencyKey: randomUUID(),
+    idempotencyKey: key,
     command: {
       argv: toArgv(command).map((word) => Buffer.from(word)),
       env: Object.fromEntries(Object.entries(env).map(([name, value]) => [name, Buffer.from(value)])),
@@ -68,7 +69,7 @@ export async function start(
       timeLimit: toDuration(options.timeout),
       openInput: openInput || !firstInput,
       user,
-      tag,
+      tag: tag || OWN_TAG + key,
       terminal,
       background,
     },

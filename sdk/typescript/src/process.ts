@@ -16,6 +16,8 @@ import { type Data, isWhole, pieces } from "./upload.js";
 const SIGNALS = `HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP
   TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS`.split(/\s+/);
 const STDERR_IN_MESSAGE = 1000;
+/** Before a random tag, which unlike a pid never comes to be another command's. */
+export const OWN_TAG = "hibernal-sdk-";
 
 export type SignalName = NodeJS.Signals;
 
@@ -90,7 +92,7 @@ export class Process implements AsyncDisposable {
   /** Where `output` and `wait` go on from. Below 0 means from when they are called. */
   offset: number;
   readonly #connection: Connection;
-  readonly #target: { actor: Ref; container: string | undefined; process: { pid: number } };
+  readonly #target: { actor: Ref; container: string | undefined; process: { pid?: number; tag?: string } };
   readonly #startTime: string;
   readonly #decoders = [new StringDecoder(), new StringDecoder()] as const;
   #unread: Transcript | undefined;
@@ -109,7 +111,8 @@ export class Process implements AsyncDisposable {
     this.pid = transcript.started.pid;
     this.offset = offset;
     this.#connection = connection;
-    this.#target = { ...where, process: { pid: this.pid } };
+    const tag = transcript.started.command?.tag;
+    this.#target = { ...where, process: tag?.startsWith(OWN_TAG) ? { tag } : { pid: this.pid } };
     this.#startTime = startTime(transcript);
     // A caller that reads at once goes on with this call, and so misses nothing. Left open, it would hold up
     // the command, and keep both the actor and this program awake.
@@ -234,8 +237,9 @@ export class Process implements AsyncDisposable {
     yield* (this.#takeUnread() ?? (await this.#attach(this.offset, options))).read(options);
   }
 
-  /** The API names a command only by its pid, so this goes before whatever acts on it. */
+  /** Goes before whatever acts on a command that is named by its pid. */
   async #confirm(options: Abortable): Promise<void> {
+    if (this.#target.process.tag) return;
     (await this.#connection.repeatable(options, (_, call) => this.#attach(-1, call))).close();
   }
 

@@ -65,22 +65,24 @@ test("output and a file that are cut in the middle come whole", async () => {
   assert.equal(relay.connections, 3);
 });
 
-test("a command that a revert has undone is not taken for another", async () => {
-  await using actor = await box();
-  await actor.checkpoint();
-  const terminal = { columns: 80, rows: 24 };
-  const undone = await actor.spawn(["sleep", "600"], { terminal });
-  await actor.revert();
-  const other = await actor.spawn("read -r line; echo $line $(busybox stty size)", { terminal });
-  assert.equal(other.pid, undone.pid);
-  await undone[Symbol.asyncDispose]();
-  await assert.rejects(undone.signal("SIGINT"), hibernal.NotFoundError);
-  await assert.rejects(undone.write("stray\n"), hibernal.NotFoundError);
-  await assert.rejects(undone.resize(1, 1), hibernal.NotFoundError);
-  await assert.rejects(undone.wait(), hibernal.NotFoundError);
-  await other.write("mine\n");
-  assert.match((await other.wait()).stdout, /mine 24 80/);
-});
+for (const tag of [undefined, "given"]) {
+  test(`a command with ${tag ? "a" : "no"} tag that a revert has undone is not taken for another`, async () => {
+    await using actor = await box();
+    await actor.checkpoint();
+    const terminal = { columns: 80, rows: 24 };
+    const undone = await actor.spawn(["sleep", "600"], { terminal, tag });
+    await actor.revert();
+    const other = await actor.spawn("read -r line; echo $line $(busybox stty size)", { terminal, tag });
+    assert.equal(other.pid, undone.pid);
+    await undone[Symbol.asyncDispose]();
+    await assert.rejects(undone.signal("SIGINT"), hibernal.NotFoundError);
+    await assert.rejects(undone.write("stray\n"), hibernal.NotFoundError);
+    await assert.rejects(undone.resize(1, 1), hibernal.NotFoundError);
+    await assert.rejects(undone.wait(), hibernal.NotFoundError);
+    await other.write("mine\n");
+    assert.match((await other.wait()).stdout, /mine 24 80/);
+  });
+}
 
 test("logs and events go on after a break, with no gap or repeat", async () => {
   using relay = await Relay.start();

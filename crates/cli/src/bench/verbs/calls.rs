@@ -68,7 +68,8 @@ impl Stage<'_> {
                 let request = hibernal::StreamLogsRequest { actor: Some(job), ..Default::default() };
                 let batches: Vec<_> =
                     api.hibernal().stream_logs(request).await?.into_inner().try_collect().await?;
-                expect("lines", self.lines, batches.iter().map(|batch| batch.lines.len()).sum())
+                let pieces = batches.iter().flat_map(|batch| &batch.lines);
+                expect("lines", self.lines, pieces.filter(|piece| piece.text.ends_with(b"\n")).count())
             }
             Call::Events => {
                 let request = hibernal::StreamEventsRequest { actor: Some(job), ..Default::default() };
