@@ -267,6 +267,7 @@ def control_cases(bench: Bench, client: Any, raw: Raw, life: Any, job: Any) -> I
     yield Case("wait, ended", job.wait, lambda: raw.GetActor(actor=job.ref))
     yield Case(f"logs, {bench.scale.lines:,} lines", job.logs, lambda: Steps(raw_logs()))
     yield Case("events", job.events, lambda: raw.StreamEvents(actor=job.ref))
+    yield Case("wait_for, already so", lambda: job.wait_for("suspended"), lambda: raw.GetActor(actor=job.ref))
     yield Case("link", life.link, lambda: raw.CreateActorLink(actor=ref))
 
 
@@ -284,6 +285,20 @@ def resource_cases(bench: Bench, client: Any, raw: Raw) -> Iterator[Case]:
         "templates.get",
         lambda: client.templates.get("web"),
         lambda: raw.GetActorTemplate(actor_template=bench.ref("web")),
+    )
+    def atespace_calls(create: Any, delete: Any) -> Any:
+        yield create(name := f"{bench.atespace}-{next(NAMES)}")
+        yield delete(name)
+
+    yield Case(
+        "atespaces.create and delete",
+        lambda: Steps(atespace_calls(client.atespaces.create, client.atespaces.delete)),
+        lambda: Steps(
+            atespace_calls(
+                lambda name: raw.CreateAtespace(atespace={"metadata": {"name": name}}),
+                lambda name: raw.DeleteAtespace(atespace={"name": name}),
+            )
+        ),
     )
     yield Case("tags.list", client.tags.list, lambda: raw.ListTags(atespace=bench.atespace))
     yield Case(
@@ -324,6 +339,9 @@ def command_cases(bench: Bench, raw: Raw, box: Any, cat: Any) -> Iterator[Case]:
     def streamed() -> Any:
         yield (yield box.spawn(flood)).output()
 
+    def attached(pid: int) -> Any:
+        yield (yield box.attach(pid)).wait()
+
     def raw_streamed() -> Any:
         for event in (yield raw_exec(flood)):
             len(event.output.data)
@@ -332,6 +350,13 @@ def command_cases(bench: Bench, raw: Raw, box: Any, cat: Any) -> Iterator[Case]:
     yield Case(f"exec, {size // MIB} MiB out", lambda: box.exec(flood), lambda: Steps(raw_collected()))
     yield Case(f"output, {size // MIB} MiB", lambda: Steps(streamed()), lambda: Steps(raw_streamed()))
     yield Case("spawn", lambda: box.spawn(["true"], background=True), lambda: raw_exec(["true"], detach=True))
+    ended = bench.box.spawn(["true"])
+    ended.wait()
+    yield Case(
+        "attach and wait",
+        lambda: Steps(attached(ended.pid)),
+        lambda: raw.Attach(actor=ref, process={"pid": ended.pid}),
+    )
     yield Case("processes", box.processes, lambda: raw.ListProcesses(actor=ref))
     yield Case("process.signal", lambda: cat.signal(18), lambda: raw.Signal(**process, signal=18))
     for label, data in (("1 byte", b"x"), (f"{size // MIB} MiB", bench.quarter)):

@@ -48,6 +48,12 @@ pub enum Call {
     CreateSecret,
     ListSecrets,
     DeleteSecret,
+    /// A method, and its request.
+    Rpc(&'static str, &'static str),
+    /// A verb, for what comes before or after.
+    Line(&'static str),
+    /// The same, and what it prints goes in the file `kept`.
+    Keep(&'static str),
 }
 
 impl Stage<'_> {
@@ -117,6 +123,9 @@ impl Stage<'_> {
             Call::CreateSecret => api.create_secret(new, Vec::new(), SECRET.as_bytes()).await.map(drop),
             Call::ListSecrets => expect("secrets", 1, api.secrets(ATESPACE).await?.len()),
             Call::DeleteSecret => api.delete_secret(new).await.map(drop),
+            Call::Rpc(method, request) => self.rpc(method, request).await,
+            Call::Line(line) => self.verb(line).await.map(drop),
+            Call::Keep(line) => Ok(fs::write(self.dir.join("kept"), self.verb(line).await?)?),
         }
     }
 

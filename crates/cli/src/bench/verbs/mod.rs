@@ -1,7 +1,8 @@
-//! The case `verbs`: a whole `hibernal` process for each everyday verb, against its call on an open connection.
+//! The case `verbs`: a whole `hibernal` process for each verb, against its call on an open connection.
 
 mod calls;
 mod mcp;
+mod rare;
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -81,7 +82,7 @@ struct Stage<'a> {
 pub async fn measure(bench: &Bench) -> Result<()> {
     let stage = Stage::set(bench).await?;
     stage.floors().await?;
-    for &(line, call, before, after) in VERBS {
+    for &(line, call, before, after) in VERBS.iter().chain(rare::VERBS) {
         let mut comparison = comparison(format!("`{line}`{}", stage.remark(call)), "call");
         for _ in 0..stage.samples() {
             for by_verb in [true, false] {
@@ -120,6 +121,8 @@ impl<'a> Stage<'a> {
         fs::write(dir.join("large"), &large)?;
         fs::write(dir.join("secret"), calls::SECRET)?;
         let stage = Self { bench, server, dir, crowd, lines, events, large: large.into() };
+
+        stage.write_documents(&image)?;
 
         let job = format!(
             "seq {lines}; seq {events} | xargs -I @ wget -qO /dev/null --post-data @ http://169.254.17.1/events"
@@ -160,7 +163,7 @@ impl<'a> Stage<'a> {
         self.bench.report.add(connect)
     }
 
-    async fn verb(&self, line: &str) -> Result<()> {
+    async fn verb(&self, line: &str) -> Result<String> {
         let mut verb = self.server.client()?;
         verb.args(line.split(' ')).current_dir(&self.dir);
         if line.starts_with("create secret") {
@@ -168,10 +171,13 @@ impl<'a> Stage<'a> {
         }
         let printed = output(&mut verb, None).await?;
         ensure!(
-            !printed.is_empty() || line.starts_with("cp ") || line.ends_with(" true"),
+            !printed.is_empty()
+                || line.starts_with("cp ")
+                || line.starts_with("kill ")
+                || line.ends_with(" true"),
             "`{line}` printed nothing"
         );
-        Ok(())
+        Ok(printed)
     }
 
     async fn calls(&self, calls: &[Call]) -> Result<()> {
