@@ -6,6 +6,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${HIBERNAL_CACHE:-/var/cache/hibernal}
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 BUILT=$TARGET/release/hibernal
+# What a script adds to the release profile.
+TUNING=()
 
 export CARGO_HOME=${CARGO_HOME:-$HOME/.cargo} RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}
 PATH=$PATH:/usr/sbin:/sbin
@@ -78,7 +80,7 @@ need_rust() {
 need_program() {
     [[ -z ${HIBERNAL_BIN:-} ]] || return 0
     need_rust
-    cargo build --manifest-path "$ROOT/Cargo.toml" --locked --release --workspace --bin hibernal
+    cargo build --manifest-path "$ROOT/Cargo.toml" --locked --release --workspace --bin hibernal "${TUNING[@]}"
     export HIBERNAL_BIN=$BUILT
 }
 

@@ -286,6 +286,7 @@ def resource_cases(bench: Bench, client: Any, raw: Raw) -> Iterator[Case]:
         lambda: client.templates.get("web"),
         lambda: raw.GetActorTemplate(actor_template=bench.ref("web")),
     )
+
     def atespace_calls(create: Any, delete: Any) -> Any:
         yield create(name := f"{bench.atespace}-{next(NAMES)}")
         yield delete(name)

@@ -22,12 +22,15 @@ from rig.egress import (
 UNRESOLVED, UNTRUSTED = 6, 60
 DENIED = "TLSV1_ALERT_ACCESS_DENIED"
 WEBSOCKET = """
-from websockets.sync.client import connect
+import asyncio
+from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
+async def main():
+    async with connect({url!r}, additional_headers={{"Authorization": "x"}}) as websocket:
+        await websocket.send("hello" * 100_000)
+        print(await websocket.recv() == "olleh" * 100_000)
 try:
-    with connect({url!r}, additional_headers={{"Authorization": "x"}}) as websocket:
-        websocket.send("hello" * 100_000)
-        print(websocket.recv() == "olleh" * 100_000)
+    asyncio.run(main())
 except InvalidStatus as refusal:
     print(refusal.response.status_code)
 """

@@ -10,8 +10,9 @@ from http.server import SimpleHTTPRequestHandler
 from urllib.parse import urlsplit
 
 import grpc
+from anyio.from_thread import start_blocking_portal
 from cryptography import x509
-from websockets.sync.server import serve as websocket_server
+from websockets.asyncio.server import serve as websocket_server
 
 
 class Site:
@@ -84,14 +85,21 @@ class Site:
     def serve_websocket(self, port, tls=False):
         """Sends each message back reversed. Its requests are those of the `websockets` library."""
 
-        def reverse(websocket):
+        async def reverse(websocket):
             self.requests.append(websocket.request)
-            for message in websocket:
-                websocket.send(message[::-1])
+            async for message in websocket:
+                await websocket.send(message[::-1])
 
-        server = websocket_server(reverse, sock=self._listen(port), ssl=self.tls if tls else None)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        self._cleanup.callback(server.shutdown)
+        # Not its threaded server, which reads and writes one TLS socket from two threads.
+        portal = self._cleanup.enter_context(start_blocking_portal())
+        listener, context = self._listen(port).dup(), self.tls if tls else None
+
+        @contextlib.asynccontextmanager
+        async def serving():
+            async with websocket_server(reverse, sock=listener, ssl=context, close_timeout=0.1):
+                yield
+
+        self._cleanup.enter_context(portal.wrap_async_context_manager(serving()))
 
     def serve_grpc(self, port, service, methods, tls=False, client_roots=None):
         server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler(service, methods)])
