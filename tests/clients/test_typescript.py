@@ -135,8 +135,9 @@ def test_in_node(name, project, server, space, tmp_path):
         "node", "--test-reporter=tap", f"built/{name}.test.js", cwd=project, env=server.env | variables
     )
     print(report)
-    count = (TESTS / f"{name}.test.ts").read_text().count("\ntest(")
-    assert f"# pass {count}\n" in report
+    passed = int(report.partition("\n# pass ")[2].split()[0])
+    assert passed >= (TESTS / f"{name}.test.ts").read_text().count("\ntest(") > 0
+    assert "\n# skipped 0\n" in report
 
 
 def test_a_script_exits_although_it_leaves_things_unfinished(project, server, space):

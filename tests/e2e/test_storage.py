@@ -11,7 +11,7 @@ from rig.api import ref, refused
 from rig.atespace import MIB
 from rig.layouts import derive
 from rig.server import Server
-from rig.snapshots import flipped, is_stored, uri
+from rig.snapshots import file_sizes, flipped, is_stored, uri
 from rig.stores import Directory
 from rig.waiting import until
 
@@ -167,7 +167,7 @@ def test_the_image_cache_drops_only_what_can_be_pulled_again_and_is_not_needed(
         return derive(tmp_path / name, ["env=A=1"], f"touch is-{name}")
 
     def unpacked():
-        return {path.name for path in server.data_dir.glob("images/**/is-*")}
+        return {path.name for path in file_sizes(server.data_dir / "images") if path.name.startswith("is-")}
 
     server = start_server("--image-cache", "1Ki")
     space = server.shared

@@ -10,6 +10,7 @@ import secrets
 from pathlib import Path
 
 from rig.egress import bearer, http, https, store_secret
+from rig.snapshots import file_sizes
 
 BLOCK, OVERLAP = 8 << 20, 256
 
@@ -33,7 +34,7 @@ def contents(*paths):
 def written_files(server):
     """All but the images and programs that it was given. Links and devices lead elsewhere."""
     parts = [it for it in server.data_dir.iterdir() if it.name not in ("images", "runtimes")]
-    return [it for part in parts for it in (part, *part.rglob("*")) if it.is_file() and not it.is_symlink()]
+    return [it for part in parts for it in (part, *file_sizes(part)) if it.is_file() and not it.is_symlink()]
 
 
 def application_memory(actor):
