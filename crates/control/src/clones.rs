@@ -16,6 +16,8 @@ use crate::locks::Taker;
 use crate::quotas::Demand;
 use crate::{Control, actors, history, templates};
 
+const NAMES_LOGGED: usize = 8;
+
 impl Control {
     /// With `live`, a running source is checkpointed at no more than that fidelity.
     pub(crate) async fn create_tag(
@@ -132,19 +134,9 @@ impl Control {
             Err(Error::Exists) => Err(Status::already_exists("one of the names has just been taken")),
             created => created.or_internal(),
         }?;
-        self.node.tell(
-            &crate::lifecycle::id(&actor)?,
-            &format!(
-                "forked into {}",
-                names
-                    .iter()
-                    .take(8)
-                    .map(|it| it.name.as_str())
-                    .chain((names.len() > 8).then_some("and more"))
-                    .collect::<Vec<_>>()
-                    .join(", ")
-            ),
-        );
+        let shown = names.iter().take(NAMES_LOGGED).map(|it| it.name.as_str());
+        let shown = Vec::from_iter(shown.chain((names.len() > NAMES_LOGGED).then_some("and more")));
+        self.node.tell(&crate::lifecycle::id(&actor)?, &format!("forked into {}", shown.join(", ")));
         Ok(clones)
     }
 

@@ -1,6 +1,7 @@
 //! A log of bounded size: one file that is appended to, and the one before it.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::path::PathBuf;
@@ -41,6 +42,11 @@ impl Log {
         let _ = self.write(&entries);
         self.changed.notify_waiters();
         entries.len()
+    }
+
+    /// A line of the node's own.
+    pub fn tell(&self, event: impl Display) {
+        self.append("", format!("{event}\n").as_bytes());
     }
 
     /// Ends its followers.

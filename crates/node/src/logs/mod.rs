@@ -41,7 +41,7 @@ impl Logs {
 
     /// It is lost for an actor that has never run here.
     pub fn tell(&self, uid: &str, event: &str) {
-        self.log(uid, LIFECYCLE).append("", format!("{event}\n").as_bytes());
+        self.log(uid, LIFECYCLE).tell(event);
     }
 
     /// Takes whole lines, once `record` has made the actor's directory.

@@ -39,7 +39,7 @@ impl Recorder {
 
     /// Adds a line to the lifecycle log.
     pub fn tell(&self, event: impl Display) {
-        self.lifecycle.append("", format!("{event}\n").as_bytes());
+        self.lifecycle.tell(event);
     }
 
     /// For what did not come by the container's own stream.
