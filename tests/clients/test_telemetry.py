@@ -168,6 +168,15 @@ def test_an_actor_gets_one_parent_and_its_last_words_are_in_no_span(space, templ
     assert b"last words" not in collected.received
 
 
+def test_a_retried_command_is_the_same_one_although_its_span_is_not(space, template):
+    actor = space.launch(template)
+    first, again = (actor.run("echo $$ $TRACEPARENT", idempotency_key="key") for _ in range(2))
+    assert first == again
+    assert len(first.split()) == 2
+    with refused("ALREADY_EXISTS"):
+        actor.run("echo another", idempotency_key="key")
+
+
 def test_an_unsampled_trace_stays_unsampled_and_a_broken_one_starts_anew(space, template, collected):
     actor, unsampled = space.launch(template), "ab" * 16
 

@@ -126,6 +126,13 @@ fn review(service: &Service) {
     }
 }
 
+/// The server gives each attempt a span of its own, which makes it no other command.
+fn untraced(command: &Option<crate::proto::Command>) -> Option<crate::proto::Command> {
+    let mut command = command.clone()?;
+    command.env.retain(|name, _| !matches!(name.as_str(), "TRACEPARENT" | "TRACESTATE"));
+    Some(command)
+}
+
 pub fn exec(service: &'static Service, call: &Call, request: ExecRequest) -> Result<ProcessEvent> {
     let (detach, may_skip) = (request.detach, request.may_skip);
     let mut table = service.commands.0.lock();
@@ -133,7 +140,9 @@ pub fn exec(service: &'static Service, call: &Call, request: ExecRequest) -> Res
     let earlier = table.commands.iter().find(|it| !key.is_empty() && it.idempotency_key == *key).cloned();
     let tag = request.command.as_ref().map_or("", |command| &command.tag);
     let (command, pump) = match earlier {
-        Some(earlier) if earlier.description.command == request.command => (earlier, None),
+        Some(earlier) if untraced(&earlier.description.command) == untraced(&request.command) => {
+            (earlier, None)
+        }
         Some(_) => return Err(Code::AlreadyExists.because("another command has that idempotency key")),
         None if table.commands.iter().any(|it| it.has_tag(tag) && it.end.get().is_none()) => {
             return Err(Code::AlreadyExists.because(format!("a running command has the tag {tag:?}")));
