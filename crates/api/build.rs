@@ -46,6 +46,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .skip_debug([
             ".substrate.ateapi.v1.EnvVar",
             ".substrate.credprovider.v1.FetchSecretResponse",
+            ".hibernal.v1.CreateJoinTokenResponse",
             ".hibernal.v1.CreateSecretRequest",
             ".hibernal.v1.UpdateSecretRequest",
         ])

@@ -7,17 +7,31 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use tokio::sync::Notify;
+
 /// Bounds how stale anything can be, even if no epoch ends.
 pub const BRIEFLY: Duration = Duration::from_secs(5);
 
 /// Ends whenever a policy, role, secret, token or key changes, and everything remembered ends with it.
 #[derive(Clone, Debug, Default)]
-pub struct Epoch(Arc<AtomicU64>);
+pub struct Epoch(Arc<AtomicU64>, Arc<Notify>);
 
 impl Epoch {
     /// Call it after the change is stored.
     pub fn end(&self) {
         self.0.fetch_add(1, Ordering::SeqCst);
+        self.1.notify_waiters();
+    }
+
+    /// Waits until it has ended some other number of times than `seen`, and says how many.
+    pub async fn ended(&self, seen: u64) -> u64 {
+        loop {
+            let ended = self.1.notified();
+            match self.0.load(Ordering::SeqCst) {
+                number if number == seen => ended.await,
+                number => return number,
+            }
+        }
     }
 
     /// Call it before reading what the result will vouch for.

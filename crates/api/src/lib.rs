@@ -6,6 +6,7 @@ pub mod alarms;
 pub mod cached;
 pub mod capabilities;
 pub mod client;
+pub mod cluster;
 mod codec;
 pub mod egress;
 pub mod entrance;

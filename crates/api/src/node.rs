@@ -15,7 +15,6 @@ use tonic::Status;
 use tonic::codegen::BoxStream;
 
 use crate::fidelity::Ceiling;
-use crate::gate::Pass;
 use crate::names::ActorKey;
 use crate::{ate, hibernal};
 
@@ -74,6 +73,8 @@ pub struct Introduction {
     pub generation: i64,
     pub labels: BTreeMap<String, String>,
     pub parameters: BTreeMap<String, String>,
+    /// For the node, which says when a timer of it has run out.
+    pub policy: ate::Policy,
 }
 
 #[derive(Clone, Debug)]
@@ -84,6 +85,10 @@ pub struct WakeRequest {
     pub exit_code: Option<i32>,
     pub template: Template,
     pub origin: Origin,
+    /// Another node might restore the memory, so this one must not drop it for want of a CPU feature.
+    pub insists_on_memory: bool,
+    /// It may be woken elsewhere once this node's lease has lapsed.
+    pub fails_over: bool,
     pub cancel: CancellationToken,
 }
 
@@ -91,7 +96,11 @@ pub struct WakeRequest {
 pub enum WakeError {
     /// The actor is as it was, and the wake may be tried again.
     Refused(Status),
+    /// As `Refused`, because the wake insists on memory that this node's CPU cannot run. It says why.
+    Unfit(String),
     Crashed(Box<ate::ActorCrash>),
+    /// The node may have had the request, and no answer came.
+    Unanswered(Status),
 }
 
 /// An actor's sandbox on a node.
@@ -109,6 +118,22 @@ pub struct Instance {
     pub exit_code: Option<i32>,
     /// That was before this wake.
     pub had_completed: bool,
+    /// It takes no requests until `carry_on`: it was adopted, fenced, or left paused by a capture.
+    pub is_waiting: bool,
+}
+
+/// What a node knows of an actor that its record does not.
+#[derive(Clone, Debug, Default)]
+pub struct Glance {
+    pub tier: ate::Tier,
+    pub holds: Vec<ate::Hold>,
+}
+
+/// The right to make one call to an instance's guests. A suspend waits for it.
+#[async_trait]
+pub trait Visit: Send {
+    /// The encoded replies.
+    async fn call(self: Box<Self>, call: GuestCall) -> Result<BoxStream<Bytes>, Status>;
 }
 
 /// One call of the `Workspace` service.
@@ -164,6 +189,8 @@ pub struct Captured {
     pub runtimes: Vec<String>,
     /// The URI and size of each object that it added.
     pub new_objects: Vec<(String, u64)>,
+    /// Its job's, if that has completed.
+    pub exit_code: Option<i32>,
 }
 
 #[derive(Debug)]
@@ -174,25 +201,20 @@ pub enum Event {
     Posted(hibernal::Event, oneshot::Sender<i64>),
     /// The workload waits to hear the snapshot's generation.
     AskedForCheckpoint(oneshot::Sender<Result<i32, Status>>),
-    AskedToSuspend,
+    /// It has a chore. This is said again every few seconds, for as long as it has.
+    Due,
     /// Memory is short, and this actor has been frozen the longest.
     ShouldMakeRoom,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Activity {
-    pub idle_for: Duration,
-    pub is_frozen: bool,
-    /// The workload has asked, and no suspend has been tried since.
-    pub wants_suspend: bool,
-    /// The time since it woke or was last captured, if it has been active in that time.
-    pub unsaved_for: Option<Duration>,
-}
-
+/// What an instance's policy, or its workload, asks for now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    Node,
-    NodeAndStorage,
+pub enum Chore {
+    Freeze,
+    /// Only if no request is open.
+    SuspendIdle,
+    Suspend,
+    Checkpoint,
 }
 
 #[derive(Clone, Debug)]
@@ -202,57 +224,81 @@ pub struct Description {
     pub sandbox_class: ate::WorkerSandboxClass,
 }
 
+/// What placement goes by.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Load {
+    #[prost(int32, tag = "1")]
+    pub actors: i32,
+    /// Their limits, with the runtime's overhead.
+    #[prost(int64, tag = "2")]
+    pub memory_bytes: i64,
+    #[prost(bool, tag = "3")]
+    pub is_short_of_memory: bool,
+    /// The uids of the templates that it has a spare of.
+    #[prost(string, repeated, tag = "4")]
+    pub spares: Vec<String>,
+    /// The references of the images that it has lately run.
+    #[prost(string, repeated, tag = "5")]
+    pub images: Vec<String>,
+}
+
 pub type OnProgress<'a> = &'a (dyn Fn(ate::Progress) + Send + Sync);
 
+/// A node in this process.
 #[async_trait]
-pub trait Node: Send + Sync + 'static {
+pub trait OwnNode: Node {
     fn describe(&self) -> Description;
 
-    fn is_short_of_memory(&self) -> bool;
-
-    fn instance(&self, actor: &ActorId) -> Option<Instance>;
-
-    fn instances(&self) -> Vec<Instance>;
+    fn load(&self) -> Load;
 
     async fn next_event(&self) -> (ActorId, Event);
+}
 
-    /// It is sampled, so call it a few times a second for as long as the answer matters.
-    fn activity(&self, actor: &ActorId) -> Option<Activity>;
+/// For a node in another process, any call may be UNAVAILABLE, and may then have had its effect or not.
+/// Those that say *fenced* take turns for one actor, and are ABORTED once the node has had one with a
+/// higher fence: see [`crate::cluster::NodeDialer`].
+#[async_trait]
+pub trait Node: Send + Sync + 'static {
+    /// Fenced, so no wake or capture that was under way is still to change the answer.
+    async fn instance(&self, actor: &ActorId) -> Result<Option<Instance>, Status>;
 
-    /// `snapshot` is the URI of the actor's newest.
-    fn tier(&self, actor: &ActorId, snapshot: Option<&str>) -> ate::Tier;
+    async fn instances(&self) -> Result<Vec<Instance>, Status>;
 
-    /// Returns once the probes have passed and the instance takes requests.
+    async fn chore(&self, actor: &ActorId) -> Result<Option<Chore>, Status>;
+
+    /// One for each actor, which comes with the URI of its newest snapshot.
+    async fn glance(&self, actors: Vec<(ActorId, Option<String>)>) -> Result<Vec<Glance>, Status>;
+
+    /// Fenced. Returns once the probes have passed and the instance takes requests. It ends any
+    /// instance that was left under the same name.
     async fn wake(&self, request: WakeRequest) -> Result<Instance, WakeError>;
 
-    /// Tells a running workload of a change.
-    fn introduce(&self, actor: &ActorId, introduction: &Introduction) -> Result<(), Status>;
+    /// Fenced. Tells a running workload of a change.
+    async fn introduce(&self, actor: &ActorId, introduction: &Introduction) -> Result<(), Status>;
 
     /// `None` unless the actor has an instance that takes requests.
-    fn admit(&self, actor: &ActorKey) -> Option<Pass>;
+    async fn visit(&self, actor: &ActorKey) -> Result<Option<Box<dyn Visit>>, Status>;
 
-    /// The encoded replies.
-    async fn call(&self, actor: &ActorKey, pass: Pass, call: GuestCall) -> Result<BoxStream<Bytes>, Status>;
+    /// An empty atespace or name stands for any.
+    async fn usage(&self, atespace: &str, name: &str) -> Result<Vec<hibernal::Usage>, Status>;
 
-    /// Of the instances that `wanted` picks.
-    async fn usage(&self, wanted: &(dyn for<'a> Fn(&'a ActorKey) -> bool + Sync)) -> Vec<hibernal::Usage>;
-
-    /// Writes a checked snapshot, synced to the node's disk, where it stays until it is uploaded.
+    /// Fenced. Writes a checked snapshot, synced to the node's disk, where it stays until it is uploaded.
     async fn capture(&self, request: CaptureRequest) -> Result<Captured, Status>;
 
     /// Returns once all of the snapshot is in storage. It may be repeated.
     async fn upload(&self, snapshot: &SnapshotRef) -> Result<(), Status>;
 
-    /// Lets an instance run and take requests, after a capture or after its adoption. A frozen one stays so.
+    /// Fenced. Lets an instance that is waiting run and take requests. A frozen one stays so.
     async fn carry_on(&self, actor: &ActorId) -> Result<(), Status>;
 
-    /// Fails, and changes nothing, if requests stay open: at once, or if `patiently` after a drain.
+    /// Fenced. Fails, and changes nothing, if requests stay open: at once, or if `patiently` after a drain.
     async fn freeze(&self, actor: &ActorId, patiently: bool) -> Result<(), Status>;
 
-    fn thaw(&self, actor: &ActorId) -> Result<(), Status>;
+    /// Fenced.
+    async fn thaw(&self, actor: &ActorId) -> Result<(), Status>;
 
     /// A duration of zero ends the hold. Holds end with their instance.
-    fn hold(&self, actor: &ActorId, name: &str, duration: Duration) -> Result<(), Status>;
+    async fn hold(&self, actor: &ActorId, name: &str, duration: Duration) -> Result<(), Status>;
 
     /// Drops the copies of a suspended actor that are quicker than `tier`, but nothing of `golden`.
     async fn evict(
@@ -263,8 +309,8 @@ pub trait Node: Send + Sync + 'static {
         tier: ate::Tier,
     ) -> Result<(), Status>;
 
-    /// It never fails, and may be repeated.
-    async fn stop(&self, actor: &ActorId, how: Stop);
+    /// Fenced. It fails only if the node is out of reach, and may be repeated.
+    async fn stop(&self, actor: &ActorId, how: Stop) -> Result<(), Status>;
 
     /// Restores the template's golden snapshot once, to prove that it can be.
     async fn verify_golden(&self, template: &Template, cancel: &CancellationToken) -> Result<(), Status>;
@@ -273,22 +319,26 @@ pub trait Node: Send + Sync + 'static {
     async fn warm(&self, template: &Template) -> Result<(), Status>;
 
     /// Gives up the sandboxes that are kept ready for a template.
-    async fn cool(&self, template_uid: &str);
+    async fn cool(&self, template_uid: &str) -> Result<(), Status>;
 
-    /// Removes an object, and all that the node derived from it. It may be repeated.
-    async fn remove_stored(&self, uri: &str, from: Place) -> Result<(), Status>;
+    /// Removes the node's copies of objects, and all that it derived from them. It may be repeated.
+    async fn forget(&self, uris: &[String]) -> Result<(), Status>;
 
-    /// Drops objects that were never uploaded and are not among these: those of captures cut short.
-    fn keep_unsent(&self, uris: &[String]);
+    /// The same for one object, and from storage too.
+    async fn remove_stored(&self, uri: &str) -> Result<(), Status>;
+
+    /// Drops objects that were never uploaded, are older than `grace` and are not among these: those of
+    /// captures cut short.
+    async fn keep_unsent(&self, uris: &[String], grace: Duration) -> Result<(), Status>;
 
     /// Brings the image cache within its bound, keeping at least the images with these references.
-    async fn trim_images(&self, in_use: Vec<String>);
+    async fn trim_images(&self, in_use: Vec<String>) -> Result<(), Status>;
 
     /// Gives every sandbox, now and later, the PEM certificates of the egress gateway's CAs.
-    fn trust(&self, gateway_cas: Vec<String>) -> Result<(), Status>;
+    async fn trust(&self, gateway_cas: Vec<String>) -> Result<(), Status>;
 
     /// Their counts of snapshots are left at 0.
-    fn runtimes(&self) -> Vec<hibernal::Runtime>;
+    async fn runtimes(&self) -> Result<Vec<hibernal::Runtime>, Status>;
 
     async fn retire_runtime(&self, name: &str) -> Result<(), Status>;
 
@@ -301,9 +351,13 @@ pub trait Node: Send + Sync + 'static {
     ) -> Result<Vec<hibernal::Image>, Status>;
 
     /// Adds a line to its lifecycle log.
-    fn tell(&self, actor: &ActorId, event: &str);
+    async fn tell(&self, actor: &ActorId, event: &str) -> Result<(), Status>;
 
-    fn logs(&self, actor: &ActorId, request: hibernal::StreamLogsRequest) -> BoxStream<hibernal::LogBatch>;
+    async fn logs(
+        &self,
+        actor: &ActorId,
+        request: hibernal::StreamLogsRequest,
+    ) -> Result<BoxStream<hibernal::LogBatch>, Status>;
 }
 
 /// Marks a RESOURCE_EXHAUSTED that no other actor's going would end.

@@ -1,0 +1,1 @@
+//! Kubernetes: the controllers, and what the other roles ask of its API server.
