@@ -7,6 +7,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from rig.waiting import until
+
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -41,6 +43,13 @@ def find(data_dir):
         ],
     }
     return {kind: left for kind, left in found.items() if left}
+
+
+def assert_none(data_dir):
+    # The kernel lets go of loop devices a moment after their last user.
+    with contextlib.suppress(AssertionError):
+        until(lambda: not find(data_dir), "the clean-up", timeout=15)
+    assert find(data_dir) == {}
 
 
 def remove(data_dir):

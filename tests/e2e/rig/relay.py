@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, for a test to cut."""
+"""A TCP relay, for a test to cut."""
 
 import contextlib
 import select
@@ -11,10 +11,10 @@ class Relay(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, origin):
-        super().__init__(("127.0.0.1", 0), Connection)
+    def __init__(self, origin, host="127.0.0.1"):
+        super().__init__((host, 0), Connection)
         self.origin = origin
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.url = f"http://{host}:{self.server_address[1]}"
         self.fault = None
         threading.Thread(target=self.serve_forever, args=[0.02]).start()
 

@@ -1,6 +1,5 @@
 """One `hibernal up`, with clients for its API, its gateway and its command line."""
 
-import contextlib
 import functools
 import json
 import os
@@ -23,22 +22,65 @@ def up_command(data_dir, *flags, binary=BINARY, api="127.0.0.1:0", gateway="127.
     return [binary, "up", "--data-dir", data_dir, "--api-addr", api, "--gateway-addr", gateway, *flags]
 
 
-class Server:
+def environment(more=None):
+    """A server has no cloud credentials but those that a test gives it."""
+    ours = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "GOOGLE_"))}
+    return ours | {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull} | (more or {})
+
+
+class Installation:
+    """What one machine and a cluster have in common. Each gives `api`, `gateway` and `config_file`."""
+
+    def __init__(self):
+        self._images = {}
+
+    @property
+    def env(self):
+        """The environment in which client verbs reach this server."""
+        return os.environ | {"HIBERNAL_CONFIG": str(self.config_file)}
+
+    def cli(self, *words, check=True, binary=BINARY, **options):
+        """Runs a client verb. `options` go to `subprocess.run`."""
+        defaults = {"env": self.env, "capture_output": True, "text": True, "timeout": PATIENCE}
+        done = subprocess.run([binary, *words], check=False, **defaults | options)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def image(self, layout):
+        """Imports an OCI layout, or one of `scripts/images` by name, and returns its reference."""
+        if layout not in self._images:
+            path = IMAGES / layout
+            # A bare name would stand for Docker Hub's if the import were ever lost.
+            name = f"localhost/{path.name}"
+            self._images[layout] = self.cli("import", "image", path, "--name", name).stdout.strip()
+        return self._images[layout]
+
+    @functools.cached_property
+    def shared(self):
+        """An atespace that lasts as long as the server."""
+        return Atespace(self, "shared")
+
+    @functools.cached_property
+    def shell_template(self):
+        return self.shared.template()
+
+    @functools.cached_property
+    def guest_template(self):
+        return self.shared.template(self.shared.guest())
+
+
+class Server(Installation):
     """Its log goes to the captured output of whichever test is running, unless `log` is an open file."""
 
     def __init__(self, data_dir, *flags, env=None, log=None):
+        super().__init__()
         self.log = log
         self.data_dir = data_dir
         self.flags = flags
         self.binary = BINARY
-        # It has no cloud credentials but those that a test gives it.
-        ours = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "GOOGLE_"))}
-        self.up_env = (
-            ours | {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull} | (env or {})
-        )
+        self.up_env = environment(env)
         self.config_file = data_dir / "client.json"
         self.process = None
-        self._images = {}
 
     def _up(self, run, **options):
         command = up_command(self.data_dir, *self.flags, binary=self.binary)
@@ -87,10 +129,7 @@ class Server:
         self.start()
 
     def assert_left_nothing(self):
-        # The kernel lets go of loop devices a moment after their last user.
-        with contextlib.suppress(AssertionError):
-            until(lambda: not footprint.find(self.data_dir), "the clean-up", timeout=15)
-        assert footprint.find(self.data_dir) == {}
+        footprint.assert_none(self.data_dir)
 
     def __enter__(self):
         return self
@@ -105,40 +144,6 @@ class Server:
             self.process.wait()
             until(lambda: footprint.remove(self.data_dir), "the forced clean-up")
             shutil.rmtree(self.data_dir)
-
-    @property
-    def env(self):
-        """The environment in which client verbs reach this server."""
-        return os.environ | {"HIBERNAL_CONFIG": str(self.config_file)}
-
-    def cli(self, *words, check=True, binary=BINARY, **options):
-        """Runs a client verb. `options` go to `subprocess.run`."""
-        defaults = {"env": self.env, "capture_output": True, "text": True, "timeout": PATIENCE}
-        done = subprocess.run([binary, *words], check=False, **defaults | options)
-        assert not check or done.returncode == 0, done.stderr
-        return done
-
-    def image(self, layout):
-        """Imports an OCI layout, or one of `scripts/images` by name, and returns its reference."""
-        if layout not in self._images:
-            path = IMAGES / layout
-            # A bare name would stand for Docker Hub's if the import were ever lost.
-            name = f"localhost/{path.name}"
-            self._images[layout] = self.cli("import", "image", path, "--name", name).stdout.strip()
-        return self._images[layout]
-
-    @functools.cached_property
-    def shared(self):
-        """An atespace that lasts as long as the server."""
-        return Atespace(self, "shared")
-
-    @functools.cached_property
-    def shell_template(self):
-        return self.shared.template()
-
-    @functools.cached_property
-    def guest_template(self):
-        return self.shared.template(self.shared.guest())
 
     def sandboxes(self):
         return list((self.data_dir / "sandboxes").iterdir())

@@ -52,9 +52,9 @@ class Directory:
 class Bucket:
     """A prefix in the bucket of a `SeaweedFs` or a `GcsStandIn`. Only the server goes through the relay."""
 
-    def __init__(self, service):
+    def __init__(self, service, host="127.0.0.1"):
         self._service = service
-        self._relay = Relay(service.address)
+        self._relay = Relay(service.address, host)
         self._prefix = unique("store") + "-root"
         self.url = f"{service.url}/{self._prefix}"
         self.env = service.env(self._relay.url)

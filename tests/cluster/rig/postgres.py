@@ -1,0 +1,82 @@
+"""A PostgreSQL server in a temporary directory, as a user without privileges."""
+
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+from rig.atespace import unique
+from rig.network import SUBNET
+from rig.waiting import PATIENCE, until
+
+USER, PASSWORD = "hibernal", "only-for-tests"
+# Its processes are killed but the machine is not, so nothing that was written is lost.
+SETTINGS = ["fsync=off", "unix_socket_directories=", "max_connections=300"]
+
+
+class Postgres:
+    def __init__(self, address):
+        self.address = address
+        self._programs = Path(os.environ["POSTGRES_BIN"])
+        nobody = pwd.getpwnam("nobody")
+        self._as_nobody = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": [], "cwd": "/"}
+        # Not among pytest's directories, which only root may enter.
+        self._directory = Path(tempfile.mkdtemp(prefix="postgres-"))
+        os.chown(self._directory, nobody.pw_uid, nobody.pw_gid)
+        self._data, self.log_file = self._directory / "data", self._directory / "log"
+        (password := self._directory / "password").write_text(PASSWORD)
+        flags = ["--no-sync", "--encoding=UTF8", "--no-locale", "--username", USER, "--pwfile", password]
+        initdb = [self._programs / "initdb", *flags, "--auth=scram-sha-256", self._data]
+        subprocess.run(initdb, stdout=subprocess.DEVNULL, check=True, **self._as_nobody)
+        (self._data / "pg_hba.conf").write_text(f"host all all {SUBNET} scram-sha-256\n")
+        self._process = None
+        self.start()
+
+    def start(self):
+        settings = [f"--{it}" for it in (*SETTINGS, f"listen_addresses={self.address}")]
+        command = [self._programs / "postgres", "-D", self._data, *settings]
+        with self.log_file.open("a") as log:
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_nobody)
+
+        def is_ready():
+            assert self._process.poll() is None, self.log()
+            probe = [self._programs / "pg_isready", "--quiet", "--dbname", self._url("postgres")]
+            return subprocess.run(probe, check=False).returncode == 0
+
+        until(is_ready, "PostgreSQL", interval=0.05)
+
+    def stop(self):
+        """As in a crash: connections break at once, and the next start replays the write-ahead log."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait(PATIENCE)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def new_database(self):
+        """Returns its URL."""
+        name = unique("database").replace("-", "_")
+        self.query(self._url("postgres"), f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def query(self, url, sql):
+        """Each row is a list of strings."""
+        flags = ["--no-psqlrc", "--quiet", "--tuples-only", "--no-align", "--command", sql, url]
+        command = [self._programs / "psql", *flags]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=PATIENCE)
+        assert done.returncode == 0, done.stderr
+        return [row.split("|") for row in done.stdout.splitlines()]
+
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def close(self):
+        self.stop()
+        shutil.rmtree(self._directory)
+
+    def _url(self, database):
+        return f"postgres://{USER}:{PASSWORD}@{self.address}:5432/{database}"
