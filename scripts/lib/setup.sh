@@ -17,6 +17,9 @@ RUNSC_RELEASE=20260622
 RUNSC_MODULE=gvisor.dev/gvisor/runsc@v0.0.0-20260709014902-8ed0c00a3f90
 GO_VERSION=1.26.8
 SEAWEEDFS_VERSION=4.18
+KUBERNETES_VERSION=1.34.3
+ETCD_VERSION=3.4.16
+HELM_VERSION=4.2.0
 NODE_MINIMUM=20.4
 NODE_VERSION=22
 
@@ -156,14 +159,14 @@ need_host() {
     need_runsc
 }
 
-# install_from_conda PACKAGE VERSION PREFIX WHAT_ELSE_WILL_DO
+# install_from_conda PACKAGE VERSION PREFIX WHAT_ELSE_WILL_DO [PACKAGE=VERSION...]
 install_from_conda() {
     command -v micromamba >/dev/null ||
         die "$1 comes from conda-forge, by micromamba: get that from" \
             "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html, or $4"
     say "Installing $1 $2"
     as_root micromamba create --quiet --yes --prefix "$3" --override-channels --channel conda-forge \
-        "$1=$2" >&2 || die "cannot install $1"
+        "$1=$2" "${@:5}" >&2 || die "cannot install $1"
 }
 
 node_is_fit() {
@@ -212,6 +215,17 @@ need_python() {
 need_python_sdk() {
     need_python
     "$PYTHON" -B "$ROOT/sdk/python/generate.py" >&2
+}
+
+# Sets $KUBERNETES_BIN to the directory of Kubernetes' servers, the kubelet, kubectl, etcd and Helm.
+need_kubernetes() {
+    local prefix=$CACHE/kubernetes-$KUBERNETES_VERSION
+    export KUBERNETES_BIN=${KUBERNETES_BIN:-$prefix/bin}
+    need_packages containerd containernetworking-plugins runc
+    [[ -x $KUBERNETES_BIN/kube-apiserver ]] && return
+    install_from_conda kubernetes-server "$KUBERNETES_VERSION" "$prefix" "set KUBERNETES_BIN to its directory" \
+        "kubernetes-client=$KUBERNETES_VERSION" "etcd=$ETCD_VERSION" "kubernetes-helm=$HELM_VERSION"
+    [[ -x $KUBERNETES_BIN/kube-apiserver ]] || die "KUBERNETES_BIN names $KUBERNETES_BIN, which has no kube-apiserver"
 }
 
 # Sets $WEED to SeaweedFS, which the tests use as S3.

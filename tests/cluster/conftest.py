@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from rig.cluster import Cluster
+from rig.kube import Kubernetes
 from rig.site import Site
 
 SITE = pytest.StashKey[Site]()
@@ -37,6 +38,12 @@ def site(tmp_path_factory, pytestconfig):
     with contextlib.closing(Site(tmp_path_factory.mktemp("site"))) as site:
         pytestconfig.stash[SITE] = site
         yield site
+
+
+@pytest.fixture(scope="session")
+def kubernetes(site):
+    with contextlib.closing(Kubernetes(site)) as kubernetes:
+        yield kubernetes
 
 
 @pytest.fixture(scope="session")
