@@ -40,6 +40,7 @@ impl Epoch {
             epoch: self.clone(),
             number: self.0.load(Ordering::SeqCst),
             until: Instant::now() + longest,
+            expiry: None,
         }
     }
 }
@@ -49,6 +50,7 @@ pub struct Validity {
     epoch: Epoch,
     number: u64,
     until: Instant,
+    expiry: Option<SystemTime>,
 }
 
 impl Validity {
@@ -62,7 +64,19 @@ impl Validity {
     }
 
     pub fn not_past(self, expiry: SystemTime) -> Self {
-        self.at_most(expiry.duration_since(SystemTime::now()).unwrap_or_default())
+        let expiry = self.expiry.map_or(expiry, |other| other.min(expiry));
+        Self { expiry: Some(expiry), ..self }
+            .at_most(expiry.duration_since(SystemTime::now()).unwrap_or_default())
+    }
+
+    /// Until it must be looked up again.
+    pub fn time_left(&self) -> Duration {
+        if self.holds() { self.until.saturating_duration_since(Instant::now()) } else { Duration::ZERO }
+    }
+
+    /// When what it vouches for ends by itself, even if nobody can be asked.
+    pub fn expiry(&self) -> Option<SystemTime> {
+        self.expiry
     }
 }
 
@@ -107,9 +121,58 @@ impl<K: Hash + Eq, V: Clone> Cached<K, V> {
     }
 }
 
+/// A map of bounded size. When it is full, it drops the half that was used longest ago.
+pub struct Recent<K, V> {
+    newer: HashMap<K, V>,
+    older: HashMap<K, V>,
+    most: usize,
+}
+
+impl<K: Hash + Eq, V> Recent<K, V> {
+    pub fn new(most: usize) -> Self {
+        Self { newer: HashMap::new(), older: HashMap::new(), most }
+    }
+
+    /// It counts as a use.
+    pub fn get(&mut self, key: &K) -> Option<&mut V> {
+        if let Some((key, value)) = self.older.remove_entry(key) {
+            self.insert(key, value);
+        }
+        self.newer.get_mut(key)
+    }
+
+    pub fn insert(&mut self, key: K, value: V) {
+        self.remove(&key);
+        if self.newer.len() >= self.most / 2 {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        self.newer.insert(key, value);
+    }
+
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        self.newer.remove(key).or_else(|| self.older.remove(key))
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&K, &mut V) -> bool) {
+        self.newer.retain(&mut keep);
+        self.older.retain(keep);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_is_in_use_outlasts_any_number_of_newcomers() {
+        let mut recent = Recent::new(8);
+        recent.insert(0, ());
+        for key in 1..100 {
+            recent.insert(key, ());
+            assert!(recent.get(&0).is_some() && recent.newer.len() + recent.older.len() <= 8);
+        }
+        assert!(recent.get(&1).is_none());
+    }
 
     #[tokio::test]
     async fn a_value_lasts_until_its_epoch_ends_even_if_that_was_while_it_was_read() {

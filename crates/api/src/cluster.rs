@@ -6,9 +6,18 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tonic::Status;
 
+use crate::access::{Proof, Warden};
 use crate::ate;
-use crate::names::ActorKey;
+use crate::cached::{Epoch, Validity};
+use crate::egress::Authority;
+use crate::hibernal::{Member, MemberRole};
+use crate::names::{ActorKey, MAX_LABEL_LENGTH};
 use crate::node::{ActorId, Event, Load, Node};
+
+/// Before ROLE/NAME in a member's certificate. Such an ID is never a user's.
+pub const MEMBER_ID_PREFIX: &str = "spiffe://hibernal.internal/";
+/// That of the service accounts' tokens with which Pods join.
+pub const TOKEN_AUDIENCE: &str = "hibernal";
 
 /// What a node says of itself.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -58,7 +67,7 @@ pub trait Registry: Send + Sync + 'static {
 }
 
 /// Where an actor is running.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub worker: String,
     pub relay: String,
@@ -71,9 +80,75 @@ pub trait Router: Send + Sync + 'static {
     async fn route(&self, actor: &ActorKey) -> Result<Route, Status>;
 }
 
+/// What ends the answers that gateways and nodes remember.
+pub struct Epochs {
+    pub access: Epoch,
+    pub actors: Epoch,
+    pub rules: Epoch,
+    pub credentials: Epoch,
+}
+
+/// All that the ingress and the egress ask of a control plane in another process.
+#[async_trait]
+pub trait Oracle: Router + Warden + Authority + Registry {
+    fn epochs(&self) -> Epochs;
+
+    /// Whether the proof is that of somebody who may read metrics.
+    async fn admit_viewer(&self, proof: Proof<'_>) -> Result<Validity, Status>;
+
+    /// E2B sandboxes' tokens are derived from it.
+    fn e2b_key(&self) -> [u8; 32];
+}
+
 /// Reaches nodes in other processes.
 pub trait NodeDialer: Send + Sync + 'static {
     /// It is cheap, and shares one connection for each node. `fence` is the version of the record of the
     /// actor that the calls are about, so that a control plane that has lost the actor's lock loses here too.
     fn node(&self, worker: &str, address: &str, fence: i64) -> Arc<dyn Node>;
+}
+
+/// The Pod that a service account's token is bound to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodAccount {
+    pub namespace: String,
+    pub account: String,
+    pub pod: String,
+    pub pod_uid: String,
+}
+
+impl PodAccount {
+    /// A label, which a later Pod of the same name does not share.
+    pub fn member_name(&self) -> String {
+        let suffix: String = self.pod_uid.chars().filter(char::is_ascii_alphanumeric).take(8).collect();
+        let stem: String = self.pod.chars().take(MAX_LABEL_LENGTH - 1 - suffix.len()).collect();
+        format!("{}-{suffix}", stem.replace('.', "-"))
+    }
+}
+
+#[async_trait]
+pub trait TokenReviewer: Send + Sync + 'static {
+    /// UNAUTHENTICATED unless the token is good, is for [`TOKEN_AUDIENCE`] and is bound to a Pod.
+    async fn review(&self, token: &str) -> Result<PodAccount, Status>;
+}
+
+/// A request for a member's certificate. Any one of its proofs will do.
+pub struct Application {
+    pub role: MemberRole,
+    pub name: String,
+    /// The new public key: a point on P-256.
+    pub key: Vec<u8>,
+    /// A message that holds the new key, and the present key's signature of it.
+    pub endorsement: (Vec<u8>, Vec<u8>),
+    pub join_token: String,
+    /// What its service account's token proved, if it had one.
+    pub pod: Option<PodAccount>,
+}
+
+/// The control plane's list of members.
+#[async_trait]
+pub trait Roll: Send + Sync + 'static {
+    /// Binds the member's name to the new key. It is safe to repeat.
+    async fn enrol(&self, application: Application) -> Result<Member, Status>;
+
+    async fn member(&self, role: MemberRole, name: &str) -> Result<Option<Member>, Status>;
 }

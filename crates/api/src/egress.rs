@@ -24,6 +24,9 @@ pub struct Certificate {
 
 #[async_trait]
 pub trait Authority: Send + Sync + 'static {
+    /// An instance of the actor is starting, perhaps from another template than its last.
+    fn expect(&self, _actor: &ActorId) {}
+
     /// Its own, or else its template's.
     async fn rules(&self, actor: &ActorId) -> Result<Valid<Vec<ate::EgressRule>>, Status>;
 
