@@ -27,9 +27,12 @@ pub struct Origin {
 impl Upstream for Origins {
     type Service = Origin;
 
-    /// A new link costs several round trips to a far server.
-    const SWEEP_PERIOD: Duration = Duration::from_secs(15);
     const MOST_IDLE: usize = 128;
+
+    /// A new link costs several round trips to a far server.
+    fn sweep_period(&self) -> Duration {
+        Duration::from_secs(15)
+    }
 
     async fn dial(&self, origin: &Origin, protocol: Protocol) -> Result<Stream, Refusal> {
         let socket = self.0.connect(&self.0.resolve(&origin.host).await?, origin.port).await?;

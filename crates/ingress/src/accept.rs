@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use hibernal_api::access::Certified;
 use hibernal_proxy::{Acceptor, Socket, Threads};
+use rustls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
-use crate::Listener;
 use crate::gateway::Worker;
+use crate::nodes::{PULSE_PROTOCOL, send_pulses};
 use crate::session::{Origin, Session};
+use crate::{Listener, RelayListener};
 
 /// From accepting a connection to its first request that is let in.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,19 +28,50 @@ pub fn start(
     Listener { socket, tls, connect_only }: Listener,
     threads: &Arc<Threads<Worker>>,
 ) -> io::Result<()> {
+    let tls = tls.map(|config| acceptor(config, &[b"h2", b"http/1.1"]));
+    accept(socket, threads, move |worker, stream| serve(worker, stream, tls, connect_only))
+}
+
+pub fn start_relay(
+    RelayListener { socket, tls, admits }: RelayListener,
+    threads: &Arc<Threads<Worker>>,
+) -> io::Result<()> {
+    let tls = acceptor(tls, &[b"h2", b"http/1.1", PULSE_PROTOCOL]);
+    accept(socket, threads, move |worker, stream| async move {
+        let stream = Socket::new(TcpStream::from_std(stream)?);
+        let stream = Box::new(timeout(ADMISSION_TIMEOUT, tls.accept(stream)).await??);
+        let (_, handshake) = stream.get_ref();
+        if !handshake.peer_certificates().is_some_and(admits) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        if handshake.alpn_protocol() == Some(PULSE_PROTOCOL) {
+            return send_pulses(stream, &worker.thread.draining).await;
+        }
+        let origin = Origin::Listener { connect_only: false, is_secure: true };
+        Session::new(worker, origin, None).serve_member(stream).await;
+        Ok(())
+    })
+}
+
+fn acceptor(config: Arc<ServerConfig>, protocols: &[&[u8]]) -> TlsAcceptor {
+    let mut config = Arc::unwrap_or_clone(config);
+    config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+    TlsAcceptor::from(Arc::new(config))
+}
+
+fn accept<F: Future<Output = io::Result<()>> + 'static>(
+    socket: std::net::TcpListener,
+    threads: &Arc<Threads<Worker>>,
+    serve: impl FnOnce(Rc<Worker>, std::net::TcpStream) -> F + Clone + Send + 'static,
+) -> io::Result<()> {
     SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
-    let tls = tls.map(|config| {
-        let mut config = Arc::unwrap_or_clone(config);
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        TlsAcceptor::from(Arc::new(config))
-    });
     let all = threads.clone();
     threads.spawn(async move |worker| {
         let accepting = async {
             let acceptor = Acceptor::new(socket)?;
             loop {
-                let (stream, tls) = (acceptor.next().await, tls.clone());
-                all.spawn(move |worker| serve(worker, stream, tls, connect_only));
+                let (stream, serve) = (acceptor.next().await, serve.clone());
+                all.spawn(move |worker| serve(worker, stream));
             }
         };
         if let Some(io::Result::<()>::Err(error)) = worker.thread.draining.unless_set(accepting).await {

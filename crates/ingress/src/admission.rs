@@ -53,9 +53,14 @@ impl Session {
             )),
             admission => Ok(admission),
         };
-        let mut admission = admit(self.proof(head)).await;
         let is_secure = !matches!(self.origin, Origin::Listener { is_secure: false, .. });
-        for link in browser::cookies(&head.headers, is_secure) {
+        let mut links = browser::cookies(&head.headers, is_secure);
+        // A link gets in wherever nothing would, and saves asking for a refusal, which nobody remembers.
+        let mut admission = match self.proof(head) {
+            Proof::Nothing => admit(links.next().map_or(Proof::Nothing, Proof::Link)).await,
+            proof => admit(proof).await,
+        };
+        for link in links {
             if admission.is_err() {
                 admission = admit(Proof::Link(link)).await;
             }

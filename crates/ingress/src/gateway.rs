@@ -5,12 +5,20 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::access::Warden;
+use async_trait::async_trait;
+use hibernal_api::access::{Admission, Proof, Warden};
+use hibernal_api::cluster::Router;
 use hibernal_api::entrance::{Directory, Waker};
+use hibernal_api::names::ActorKey;
 use hibernal_proxy::{Http2Limits, Pools, Thread, Threads};
+use rustls::pki_types::CertificateDer;
+use tokio::runtime::Handle;
+use tonic::Status;
 
-use crate::actor::Actor;
+use crate::finder::{Alone, Finder, Relaying, Routes};
+use crate::nodes::{Nodes, Toward};
 use crate::parking::Lot;
+use crate::server::Server;
 use crate::{EventSource, FrontEnd, accept};
 
 /// The windows leave room for other streams while a few uploads are parked or slow.
@@ -53,13 +61,29 @@ pub struct Listener {
     pub connect_only: bool,
 }
 
+pub struct RelayListener {
+    pub socket: std::net::TcpListener,
+    pub tls: Arc<rustls::ServerConfig>,
+    /// Whether a chain that `tls` has verified is a gateway's or a node's.
+    pub admits: fn(&[CertificateDer<'static>]) -> bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Alone,
+    Gateway,
+    Relay,
+}
+
 /// What one thread works with.
 pub struct Worker {
     pub thread: Thread,
-    pub pools: Rc<Pools<Actor>>,
+    pub pools: Rc<Pools<Server>>,
     pub domain: Option<String>,
     pub warden: Arc<dyn Warden>,
     pub lot: Arc<Lot>,
+    /// Whether users' requests go to relays.
+    pub hands_on: bool,
     pub front_end: Option<Arc<dyn FrontEnd>>,
     pub events: Option<Arc<dyn EventSource>>,
 }
@@ -76,15 +100,51 @@ impl Gateway {
         waker: Arc<dyn Waker>,
         warden: Arc<dyn Warden>,
     ) -> io::Result<Self> {
-        let caller = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
-        let lot = Lot::new(&config, directory, waker, caller);
+        Self::new(Role::Alone, config, Box::new(Alone { directory, waker }), warden)?.listen(listeners)
+    }
+
+    /// The same for a cluster, where every actor is behind a node's relay.
+    pub fn start_in_cluster(
+        listeners: Vec<Listener>,
+        config: Config,
+        router: Arc<dyn Router>,
+        warden: Arc<dyn Warden>,
+        toward: Toward,
+    ) -> io::Result<Self> {
+        let routes = Routes::new(router, Nodes::new(toward, runtime()?));
+        Self::new(Role::Gateway, config, Box::new(routes), warden)?.listen(listeners)
+    }
+
+    /// The relay of the node that is `worker`.
+    pub fn start_relay(
+        listener: RelayListener,
+        worker: String,
+        directory: Arc<dyn Directory>,
+        router: Arc<dyn Router>,
+        toward: Toward,
+    ) -> io::Result<Self> {
+        let finder = Relaying { worker, directory, router, nodes: Nodes::new(toward, runtime()?) };
+        let relay = Self::new(Role::Relay, Config::default(), Box::new(finder), Arc::new(NoUsers))?;
+        accept::start_relay(listener, &relay.0)?;
+        Ok(relay)
+    }
+
+    fn new(role: Role, config: Config, finder: Box<dyn Finder>, warden: Arc<dyn Warden>) -> io::Result<Self> {
+        let lot = Lot::new(&config, finder, runtime()?);
         let Config { domain, front_end, events, .. } = config;
-        let worker =
-            move |thread| Worker { thread, pools: Rc::default(), domain, warden, lot, front_end, events };
-        // The actors need the other half, and a busier thread does more for each wake-up.
-        let gateway = Self(Threads::start("ingress", hibernal_api::cores().div_ceil(2), HTTP2, worker)?);
-        listeners.into_iter().try_for_each(|listener| accept::start(listener, &gateway.0))?;
-        Ok(gateway)
+        let (hands_on, cores) = (role == Role::Gateway, hibernal_api::cores());
+        let worker = move |mut thread: Thread| {
+            thread.waits_for_clients = role == Role::Relay;
+            Worker { thread, pools: Rc::default(), domain, warden, lot, hands_on, front_end, events }
+        };
+        // Actors need the other half, and a busier thread does more for each wake-up.
+        let threads = if hands_on { cores } else { cores.div_ceil(2) };
+        Threads::start("ingress", threads, HTTP2, worker).map(Self)
+    }
+
+    fn listen(self, listeners: Vec<Listener>) -> io::Result<Self> {
+        listeners.into_iter().try_for_each(|listener| accept::start(listener, &self.0))?;
+        Ok(self)
     }
 
     /// Stops accepting, gives open requests `grace` to finish, and cuts the rest.
@@ -98,5 +158,18 @@ impl Gateway {
 impl Drop for Gateway {
     fn drop(&mut self) {
         self.0.stop();
+    }
+}
+
+fn runtime() -> io::Result<Handle> {
+    Handle::try_current().map_err(io::Error::other)
+}
+
+struct NoUsers;
+
+#[async_trait]
+impl Warden for NoUsers {
+    async fn admit(&self, _: Proof<'_>, _: Option<(&ActorKey, u16)>) -> Result<Admission, Status> {
+        Err(Status::permission_denied("a relay serves no users"))
     }
 }

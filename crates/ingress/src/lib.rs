@@ -1,17 +1,21 @@
 //! The gateway that routes requests to actors and wakes them.
 
 mod accept;
-mod actor;
 mod admission;
 mod browser;
 mod events;
+mod finder;
 mod front_end;
 mod gateway;
+mod nodes;
 mod parking;
+mod relay;
+mod server;
 mod session;
 mod target;
 
 pub use events::{EventSource, Events};
 pub use front_end::{Claim, FrontEnd};
-pub use gateway::{Config, Gateway, Listener};
+pub use gateway::{Config, Gateway, Listener, RelayListener};
 pub use hibernal_proxy::Upload;
+pub use nodes::Toward;

@@ -8,8 +8,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::entrance::{Directory, Entrance, Waker};
-use hibernal_api::gate::Pass;
 use hibernal_api::names::ActorKey;
 use hibernal_proxy::Refusal;
 use hibernal_telemetry::metrics::METRICS;
@@ -22,6 +20,7 @@ use tonic::{Code, Status};
 use tracing::{Instrument, Span};
 
 use crate::Config;
+use crate::finder::{Finder, Way};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const RETRY_GROWTH: f64 = 1.1;
@@ -30,11 +29,10 @@ const BUDGET_WITHOUT_LOT: Duration = Duration::from_secs(15);
 /// After a wake that left the entrance shut. Doubles up to `FIRST_RETRY`.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
-type Outcome = Option<Result<(Pass, Entrance), Refusal>>;
+type Outcome = Option<Result<Way, Refusal>>;
 
 pub struct Lot {
-    directory: Arc<dyn Directory>,
-    waker: Arc<dyn Waker>,
+    pub finder: Box<dyn Finder>,
     runtime: Handle,
     slots: Semaphore,
     retried: &'static [Code],
@@ -44,12 +42,7 @@ pub struct Lot {
 }
 
 impl Lot {
-    pub fn new(
-        config: &Config,
-        directory: Arc<dyn Directory>,
-        waker: Arc<dyn Waker>,
-        runtime: Handle,
-    ) -> Arc<Self> {
+    pub fn new(config: &Config, finder: Box<dyn Finder>, runtime: Handle) -> Arc<Self> {
         let (slots, retried, budget): (_, &[Code], _) = match config.park_max {
             0 => (usize::MAX, &[Code::Aborted], BUDGET_WITHOUT_LOT),
             slots => {
@@ -57,8 +50,7 @@ impl Lot {
             }
         };
         Arc::new(Self {
-            directory,
-            waker,
+            finder,
             runtime,
             slots: Semaphore::new(slots.min(Semaphore::MAX_PERMITS)),
             retried,
@@ -68,13 +60,8 @@ impl Lot {
         })
     }
 
-    /// `None` if the actor has no open entrance.
-    pub fn enter(&self, actor: &ActorKey) -> Option<(Pass, Entrance)> {
-        self.directory.entrance(actor).and_then(|entrance| Some((entrance.admit()?, entrance)))
-    }
-
     #[tracing::instrument(name = "wait for wake", skip_all)]
-    pub async fn park(self: &Arc<Self>, actor: &ActorKey) -> Result<(Pass, Entrance), Refusal> {
+    pub async fn park(self: &Arc<Self>, actor: &ActorKey) -> Result<Way, Refusal> {
         let _slot = self.slots.try_acquire().map_err(|_| {
             Refusal::unavailable("too many requests are waiting for actors to wake; try again")
         })?;
@@ -108,15 +95,13 @@ impl Lot {
         attempt
     }
 
-    async fn wake(&self, actor: &ActorKey) -> Result<(Pass, Entrance), Refusal> {
+    async fn wake(&self, actor: &ActorKey) -> Result<Way, Refusal> {
         let started = Instant::now();
         let (mut retry, mut pause, mut paused) = (FIRST_RETRY, FIRST_PAUSE, Duration::ZERO);
         loop {
-            match self.waker.wake(actor).await {
-                Ok(()) => {
-                    if let Some(entered) = self.enter(actor) {
-                        return Ok(entered);
-                    }
+            match self.finder.wake(actor).await {
+                Ok(Some(way)) => return Ok(way),
+                Ok(None) => {
                     // Another suspend got in first, or a crash is not on record yet. Only the pauses
                     // count against the budget, as a run of slow suspends is no failure.
                     if paused >= self.budget || started.elapsed() >= self.wake_timeout {

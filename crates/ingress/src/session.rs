@@ -21,12 +21,13 @@ use tokio::time::Instant;
 use tracing::Instrument;
 use tracing::field::Empty;
 
-use crate::actor::Actor;
 use crate::admission::{Admitted, Public};
 use crate::gateway::Worker;
+use crate::relay::Label;
+use crate::server::Server;
 use crate::{Claim, browser, events, target};
 
-pub type Answer = Result<Response<Reply<Actor>>, Refusal>;
+pub type Answer = Result<Response<Reply<Server>>, Refusal>;
 
 /// Where a connection came from, which decides how its requests are routed.
 pub enum Origin {
@@ -48,7 +49,7 @@ pub struct Session {
     pub origin: Origin,
     pub certified: Option<Certified>,
     pub admitted: RefCell<Option<Admitted>>,
-    last_pool: RefCell<Weak<Pool<Actor>>>,
+    last_pool: RefCell<Weak<Pool<Server>>>,
 }
 
 impl Session {
@@ -70,7 +71,17 @@ impl Session {
         self.worker.thread.serve(stream, deadline, |busy, request| self.clone().answer(busy, request)).await;
     }
 
-    async fn answer(self: Rc<Self>, busy: Busy, request: Request<Incoming>) -> Response<Reply<Actor>> {
+    /// Serves a member, which has let its requests in and counted them.
+    pub async fn serve_member(self: Rc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let answer = async |session: Rc<Self>, busy, request: Request<Incoming>| {
+            let (mut head, body) = request.into_parts();
+            let body = Upload::new(body, head.version);
+            session.relay(busy, &mut head, body).await.unwrap_or_else(Refusal::reply)
+        };
+        self.worker.thread.serve(stream, None, |busy, request| answer(self.clone(), busy, request)).await;
+    }
+
+    async fn answer(self: Rc<Self>, busy: Busy, request: Request<Incoming>) -> Response<Reply<Server>> {
         let (mut head, body) = request.into_parts();
         let body = Upload::new(body, head.version);
         // All but the last are boxed, to keep small the future that every request copies.
@@ -142,27 +153,27 @@ impl Session {
             },
         };
         busy.welcome();
-        let last_pool =
-            self.last_pool.borrow().upgrade().filter(|pool| target::is(&target, &pool.upstream.key));
+        let (port, last_pool) = (target.port, self.last_pool.borrow().upgrade());
+        let last_pool = last_pool
+            .filter(|pool| matches!(&pool.upstream, Server::Actor { key, .. } if target::is(&target, key)));
         let lease = match last_pool.and_then(Pool::admit) {
             Some(lease) => lease,
-            None => Box::pin(self.enter(&target)).await?,
+            None if self.worker.hands_on => {
+                let label = Label { actor: target::actor(&target)?, port, hops: 0 };
+                return Box::pin(self.hand_on(busy, outgoing(head)?, body, label)).await;
+            }
+            None => Box::pin(async { self.enter(&target::actor(&target)?).await }).await?,
         };
-        let port = target.port;
-        let request = Outgoing::new(head, target::is_gateways)?;
-        browser::hide_cookie(&mut request.head.headers);
-        traces::pass_on(&mut request.head.headers);
-        request.send(body, lease, port, &self.worker.thread, busy).await
+        outgoing(head)?.send(body, lease, port, &self.worker.thread, busy).await
     }
 
-    /// Looks the actor up, and parks if it has no open entrance.
-    async fn enter(&self, target: &Target<'_>) -> Result<Lease<Actor>, Refusal> {
-        let key = target::actor(target)?;
-        let (pass, entrance) = match self.worker.lot.enter(&key) {
-            Some(entered) => entered,
-            None => self.worker.lot.park(&key).await?,
+    /// Looks the actor up, and parks if no way to it is open.
+    pub async fn enter(&self, actor: &ActorKey) -> Result<Lease<Server>, Refusal> {
+        let (pass, server) = match self.worker.lot.finder.enter(actor) {
+            Some(way) => way,
+            None => Box::pin(self.worker.lot.park(actor)).await?,
         };
-        let lease = self.worker.pools.lease(pass, || Actor { key, entrance });
+        let lease = self.worker.pools.lease(pass, || server);
         self.last_pool.replace(Rc::downgrade(lease.pool()));
         Ok(lease)
     }
@@ -202,4 +213,13 @@ impl Session {
             }
         });
     }
+}
+
+/// A user's request, as its actor will get it.
+#[inline]
+fn outgoing(head: &mut Parts) -> Result<Outgoing<'_>, Refusal> {
+    let request = Outgoing::new(head, target::is_gateways)?;
+    browser::hide_cookie(&mut request.head.headers);
+    traces::pass_on(&mut request.head.headers);
+    Ok(request)
 }

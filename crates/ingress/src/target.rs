@@ -5,14 +5,15 @@ use hibernal_api::names::ActorKey;
 use hibernal_proxy::Refusal;
 use hibernal_proxy::headers::{authority, only_value};
 use http::request::Parts;
-use http::{HeaderName, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 pub static TOKEN: HeaderName = HeaderName::from_static("hibernal-token");
 static ACTOR: HeaderName = HeaderName::from_static("ate-target-actor");
 static PORT: HeaderName = HeaderName::from_static("hibernal-port");
+static HOPS: HeaderName = HeaderName::from_static("hibernal-hops");
 
 pub fn is_gateways(name: &HeaderName) -> bool {
-    [&TOKEN, &ACTOR, &PORT].iter().any(|ours| ours.as_str() == name.as_str())
+    [&TOKEN, &ACTOR, &PORT, &HOPS].iter().any(|ours| ours.as_str() == name.as_str())
 }
 
 pub fn new(actor: &ActorKey, port: u16) -> Target<'_> {
@@ -36,6 +37,17 @@ pub fn of<'a>(request: &'a Parts, domain: Option<&str>) -> Result<Target<'a>, Re
         })?;
     }
     Ok(target)
+}
+
+/// For a relay to read.
+pub fn label(headers: &mut HeaderMap, actor: &ActorKey, port: u16, hops: u8) {
+    headers.insert(&ACTOR, HeaderValue::try_from(actor.to_string()).expect("names are ASCII"));
+    headers.insert(&PORT, port.into());
+    headers.insert(&HOPS, u16::from(hops).into());
+}
+
+pub fn hops(request: &Parts) -> Option<u8> {
+    only_value(&request.headers, &HOPS)?.parse().ok()
 }
 
 /// Even if it does so badly.

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use hibernal_api::gate::Latch;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -111,12 +112,14 @@ impl Thread {
         let deadline = deadline.unwrap_or_else(Instant::now);
         let service = service_fn(|request| answer(Busy::new(&activity), request).map(Ok::<_, Infallible>));
         let mut connection = pin!(self.http.serve_connection_with_upgrades(TokioIo::new(stream), service));
+        let never = Latch::default();
+        let draining = if self.waits_for_clients { &never } else { &*self.draining };
 
         // A connection's errors are its client's doing, and end only that connection.
         tokio::select! {
             biased;
             _ = connection.as_mut() => return,
-            _ = self.draining.unless_set(activity.expired(deadline)) => {}
+            _ = draining.unless_set(activity.expired(deadline)) => {}
         }
         connection.as_mut().graceful_shutdown();
         tokio::select! {

@@ -28,6 +28,11 @@ impl<'a> Outgoing<'a> {
         Ok(Self { head, protocol, upgrade })
     }
 
+    /// Readies the link that an immediate [`Self::send`] will take, so that a failure to dial costs nothing.
+    pub async fn connect<U: Upstream>(&self, lease: &Lease<U>, service: U::Service) -> Result<(), Refusal> {
+        lease.connect((service, self.protocol)).await
+    }
+
     pub async fn send<U: Upstream>(
         self,
         body: Upload,

@@ -20,11 +20,12 @@ pub trait Upstream: 'static {
     /// Requests for equal services may share a link.
     type Service: PartialEq + Unpin;
 
-    /// An idle link is closed at its second sweep. A POST that crosses the server's own close cannot be
-    /// sent again.
-    const SWEEP_PERIOD: Duration;
     /// For each thread.
     const MOST_IDLE: usize;
+
+    /// An idle link is closed at its second sweep. A POST that crosses the server's own close cannot be
+    /// sent again.
+    fn sweep_period(&self) -> Duration;
 
     fn dial(
         &self,
@@ -34,6 +35,11 @@ pub trait Upstream: 'static {
 
     /// What a refusal calls it.
     fn name(&self, service: &Self::Service) -> String;
+
+    /// What a refusal says once the gate has closed.
+    fn why_closed(&self) -> &'static str {
+        "the actor was stopped before that"
+    }
 }
 
 type Need<U> = (<U as Upstream>::Service, Protocol);
@@ -67,7 +73,7 @@ impl<U: Upstream> Pools<U> {
 
     /// Sweeps a pool until its gate closes or nobody uses it.
     async fn keep(self: Rc<Self>, pool: Rc<Pool<U>>) {
-        while timeout(U::SWEEP_PERIOD, pool.gate.closed()).await.is_err() {
+        while timeout(pool.upstream.sweep_period(), pool.gate.closed()).await.is_err() {
             let mut idle = pool.idle.borrow_mut();
             idle.retain_mut(|idle| !std::mem::replace(&mut idle.swept, true));
             if idle.is_empty() && pool.leases.get() == 0 {
@@ -138,7 +144,7 @@ impl<U: Upstream> Pool<U> {
                 Refusal::new(StatusCode::BAD_GATEWAY, format!("bad reply from {name}: {failure}"))
             }
             _ if !self.gate.is_open() => {
-                Refusal::unavailable(format!("no reply from {name}: the actor was stopped before that"))
+                Refusal::unavailable(format!("no reply from {name}: {}", self.upstream.why_closed()))
             }
             Failure::BadUpload => Refusal::new(StatusCode::BAD_REQUEST, failure.to_string()),
             _ => Refusal::unavailable(format!("no reply from {name}: {failure}")),
@@ -159,6 +165,16 @@ impl<U: Upstream> Lease<U> {
 
     pub(crate) fn gate(&self) -> &Gate {
         &self.pool.gate
+    }
+
+    /// Leaves a link idle for [`Self::send`] to take.
+    pub(crate) async fn connect(&self, need: Need<U>) -> Result<(), Refusal> {
+        let link = match self.pool.take_idle(&need) {
+            Some(link) => link,
+            None => Box::pin(self.pool.dial(&need)).await?,
+        };
+        self.pool.idle.borrow_mut().push(Idle { need, link, swept: false });
+        Ok(())
     }
 
     /// Sends on an idle link if there is one, and on a new one if that proves stale and sending again is safe.

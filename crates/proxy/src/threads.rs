@@ -27,6 +27,8 @@ pub struct Thread {
     pub load: TaskTracker,
     /// Accept nothing more, and close each connection once it is idle.
     pub draining: Arc<Latch>,
+    /// Its clients are told of a drain in another way, and close their connections themselves.
+    pub waits_for_clients: bool,
 }
 
 type Job<W> = Box<dyn FnOnce(&Rc<W>) + Send>;
@@ -101,7 +103,8 @@ impl<W: 'static> Threads<W> {
         let (draining, stopped, running) =
             (self.draining.clone(), self.stopped.clone(), self.running.token());
         let work = async move || {
-            let worker = Rc::new(make(Thread { http: connection::server(limits), load, draining }));
+            let http = connection::server(limits);
+            let worker = Rc::new(make(Thread { http, load, draining, waits_for_clients: false }));
             let taking = spawn_local(async move {
                 while let Some(job) = jobs.recv().await {
                     job(&worker);
