@@ -68,7 +68,7 @@ pub struct ImageRecord {
     /// Keys, top first.
     pub layers: Vec<Digest>,
     pub config: RunConfig,
-    /// It came only from a registry, so it can be had again.
+    /// It can be had again, from a registry or a cluster's storage.
     #[serde(default)]
     pub pulled: bool,
 }
@@ -150,6 +150,13 @@ impl Cache {
         let Some(record) = read_record(&path)? else { return Ok(None) };
         File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).on_disk("touch", &path)?;
         Ok(Some(record))
+    }
+
+    pub fn keys(&self, shelf: Shelf) -> Result<Vec<Digest>> {
+        let directory = shelf.within(&self.root);
+        let entries: io::Result<Vec<_>> = fs::read_dir(&directory).and_then(Iterator::collect);
+        let entries = entries.on_disk("list", &directory)?;
+        Ok(entries.iter().filter_map(|entry| Digest::from_hex(entry.file_name().to_str()?)).collect())
     }
 
     pub fn sync(&self, shelf: Shelf) -> Result<()> {

@@ -15,6 +15,9 @@ pub enum Error {
     /// The server is out of reach or failing; a later try may work.
     #[error("{0}")]
     Unavailable(String),
+    /// A cluster's storage is out of reach or failing; a later try may work.
+    #[error("{0}")]
+    Storage(String),
     /// This machine's disk failed.
     #[error("{0}: {1}")]
     Io(String, Arc<io::Error>),
@@ -29,9 +32,24 @@ impl Error {
         | Self::Denied(message)
         | Self::Invalid(message)
         | Self::Unavailable(message)
+        | Self::Storage(message)
         | Self::Io(message, _)) = &mut self;
         *message = format!("{operation}: {message}");
         self
+    }
+}
+
+impl From<hibernal_storage::Error> for Error {
+    fn from(error: hibernal_storage::Error) -> Self {
+        use hibernal_storage::Error::*;
+        match error {
+            Missing { .. } => Self::NotFound(format!("{error}; import the image again")),
+            Damaged { .. } => Self::Invalid(format!("{error}; delete it, and import the image again")),
+            TooNew { .. } => Self::Invalid(error.to_string()),
+            Refused { .. } => Self::Denied(error.to_string()),
+            Unreachable { .. } | Unsent(_) => Self::Storage(error.to_string()),
+            Io(cause) => Self::Io("cannot copy a blob".into(), Arc::new(cause)),
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! Pulls, imports, verifies and unpacks OCI images.
 //!
 //! `pull` and `import` each fill a `staging` directory, where `layer` unpacks the blobs. The result is
-//! synced and only then moved into the `cache`, so whatever is there is whole.
+//! synced and only then moved into the `cache`, so whatever is there is whole. In a cluster,
+//! imported images are also `shared` through storage.
 
 mod archive;
 mod cache;
@@ -14,6 +15,7 @@ mod manifest;
 mod pull;
 mod reference;
 mod registry;
+mod shared;
 mod staging;
 mod stream;
 mod trim;
@@ -24,10 +26,17 @@ use std::{
     sync::Arc,
 };
 
+use hibernal_storage::Depot;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{cache::Cache, pull::Puller, reference::Reference, trim::Trimmer};
+use crate::{
+    cache::{Cache, tag_key},
+    pull::Puller,
+    reference::Reference,
+    shared::Shared,
+    trim::Trimmer,
+};
 pub use crate::{error::Error, registry::download};
 
 #[derive(Clone, Debug, Default)]
@@ -72,6 +81,7 @@ pub struct ImageStore {
     cache: Cache,
     puller: Arc<Puller>,
     trimmer: Arc<Mutex<Trimmer>>,
+    shared: Option<Shared>,
 }
 
 impl ImageStore {
@@ -79,7 +89,17 @@ impl ImageStore {
     pub fn open(dir: &Path, options: Options) -> Result<Self, Error> {
         let cache = Cache::open(dir)?;
         let trimmer = Arc::new(Mutex::new(Trimmer::new(cache.clone())));
-        Ok(Self { puller: Arc::new(Puller::new(cache.clone(), options)), trimmer, cache })
+        Ok(Self { puller: Arc::new(Puller::new(cache.clone(), options)), trimmer, cache, shared: None })
+    }
+
+    /// The same store, as a cache of the imported images in `depot`, which alone then knows their names.
+    pub fn sharing(&self, depot: Option<Depot>) -> Self {
+        Self { shared: depot.map(Shared), ..self.clone() }
+    }
+
+    /// Copies the images whose only copy is here to `depot`, with their names, and says how many.
+    pub async fn publish_imported(&self, depot: Depot) -> Result<usize, Error> {
+        Shared(depot).publish_imported(&self.cache).await
     }
 
     /// Finds the image here by its digest or an imported tag, or else pulls it from its registry.
@@ -90,10 +110,17 @@ impl ImageStore {
         reference: &str,
         progress: impl Fn(Progress) + Send + Sync,
     ) -> Result<Arc<Image>, Error> {
-        let reference: Reference = reference.parse()?;
-        let record = match self.cache.find(&reference)? {
+        let mut reference: Reference = reference.parse()?;
+        let found = match (&self.shared, reference.digest) {
+            (Some(shared), None) => {
+                reference.digest = shared.resolve(tag_key(&reference)).await?;
+                reference.digest.map_or(Ok(None), |digest| self.cache.find_digest(digest))?
+            }
+            _ => self.cache.find(&reference)?,
+        };
+        let record = match found {
             Some(record) => record,
-            None => self.puller.pull(&reference, progress).await?,
+            None => self.puller.pull(&reference, self.shared.as_ref(), progress).await?,
         };
         Ok(self.cache.image(reference.name(), record))
     }
@@ -101,13 +128,14 @@ impl ImageStore {
     /// Loads the images in a tar stream (plain, gzip or zstd) of an OCI layout or from `docker save`.
     /// `name` replaces the names in the archive. Blocks until the images are on disk.
     pub fn import(&self, archive: impl Read, name: Option<&str>) -> Result<Vec<Arc<Image>>, Error> {
-        import::import(&self.cache, archive, name)
+        import::import(&self.cache, self.shared.as_ref(), archive, name)
     }
 
     /// Removes pulled images, least recently used first, until they take at most `budget_bytes`. Blocks.
     ///
     /// It spares the digests in `in_use`, whatever was asked for in the last ten minutes, and what a pull
-    /// or an import is building on. Imported images and their layers are neither counted nor removed.
+    /// or an import is building on. Imported images and their layers are neither counted nor removed,
+    /// unless they are shared.
     pub fn trim(&self, budget_bytes: u64, in_use: &[String]) -> Result<(), Error> {
         let digests = in_use.iter().filter_map(|reference| reference.parse::<Reference>().ok()?.digest);
         self.trimmer.lock().trim(budget_bytes, &digests.collect())

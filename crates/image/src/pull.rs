@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fs,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -21,6 +21,7 @@ use crate::{
     manifest::{self, Config, Descriptor, Document, Manifest},
     reference::Reference,
     registry::Repository,
+    shared::Shared,
     staging::{Source, Staging, parallelism},
 };
 
@@ -57,9 +58,10 @@ impl Puller {
     pub async fn pull(
         self: &Arc<Self>,
         reference: &Reference,
+        shared: Option<&Shared>,
         progress: impl Fn(Progress),
     ) -> Result<ImageRecord> {
-        let mut watcher = self.start_or_join(reference);
+        let mut watcher = self.start_or_join(reference, shared);
         loop {
             let status = watcher.borrow_and_update().clone();
             progress(status.progress);
@@ -70,14 +72,18 @@ impl Puller {
         }
     }
 
-    fn start_or_join(self: &Arc<Self>, reference: &Reference) -> watch::Receiver<Status> {
+    fn start_or_join(
+        self: &Arc<Self>,
+        reference: &Reference,
+        shared: Option<&Shared>,
+    ) -> watch::Receiver<Status> {
         let mut running = self.running.lock();
         running.retain(|_, watcher| watcher.has_changed().is_ok() && watcher.borrow().outcome.is_none());
         let start = || {
             let (status, watcher) = watch::channel(Status::default());
-            let (puller, reference) = (self.clone(), reference.clone());
+            let (puller, reference, shared) = (self.clone(), reference.clone(), shared.cloned());
             tokio::spawn(async move {
-                let outcome = puller.run(&reference, &status).await;
+                let outcome = puller.run(&reference, shared, &status).await;
                 if let Err(error) = &outcome {
                     tracing::warn!(%reference, %error, "pull failed");
                 }
@@ -88,17 +94,31 @@ impl Puller {
         running.entry(reference.to_string()).or_insert_with(start).clone()
     }
 
-    async fn run(&self, reference: &Reference, status: &watch::Sender<Status>) -> Result<ImageRecord> {
-        let repository = Repository::connect(reference, &self.options).await?;
-        let top = repository.manifest(&reference.version(), reference.digest).await?;
+    async fn run(
+        &self,
+        reference: &Reference,
+        shared: Option<Shared>,
+        status: &watch::Sender<Status>,
+    ) -> Result<ImageRecord> {
+        let (origin, top) = match (shared, reference.digest) {
+            (Some(shared), Some(digest)) if shared.has(digest).await? => {
+                let top = shared.document(digest).await?;
+                (Origin::Storage(shared), top)
+            }
+            _ => {
+                let repository = Repository::connect(reference, &self.options).await?;
+                let top = repository.manifest(&reference.version(), reference.digest).await?;
+                (Origin::Registry(Box::new(repository)), top)
+            }
+        };
         let _turn = self.image_turns.take(Digest::of(&top)).await;
         if let Some(record) = self.cache.find_digest(Digest::of(&top))? {
             return Ok(record);
         }
         let pull = Pull {
             puller: self,
-            repository,
-            staging: Arc::new(Staging::new(&self.cache, Source::Registry)?),
+            origin,
+            staging: Arc::new(Staging::new(&self.cache, Source::Elsewhere)?),
             status,
             downloads: Semaphore::new(DOWNLOADS_AT_ONCE),
             unpackers: Arc::new(Semaphore::new(parallelism())),
@@ -112,9 +132,14 @@ impl Puller {
     }
 }
 
+enum Origin {
+    Registry(Box<Repository>),
+    Storage(Shared),
+}
+
 struct Pull<'a> {
     puller: &'a Puller,
-    repository: Repository,
+    origin: Origin,
     staging: Arc<Staging>,
     status: &'a watch::Sender<Status>,
     downloads: Semaphore,
@@ -149,7 +174,12 @@ impl Pull<'_> {
                 Document::Index(entries) => manifest::choose(&entries)?.digest,
                 Document::Manifest(manifest) => return Ok((digests, manifest)),
             };
-            document = self.repository.manifest(&digest.to_string(), Some(digest)).await?;
+            document = match &self.origin {
+                Origin::Registry(repository) => {
+                    repository.manifest(&digest.to_string(), Some(digest)).await?
+                }
+                Origin::Storage(shared) => shared.document(digest).await?,
+            };
         }
         Err(manifest::nested_too_deeply())
     }
@@ -171,16 +201,29 @@ impl Pull<'_> {
         let _slot = self.downloads.acquire().await.map_err(|_| interrupted())?;
         let _turn = self.puller.blob_turns.take(blob.digest).await;
         if !self.staging.blob(blob.digest).exists() {
-            // With the size in its name, a manifest that overstates it cannot extend another pull's copy.
-            let partial = self.puller.cache.partial().join(format!("{}-{}", blob.digest.hex(), blob.size));
-            self.partials.lock().push((blob.digest, partial.clone()));
-            self.repository.blob(blob, &partial, &report).await?;
-            // The download keeps its place until the image is whole, in case another blob fails.
             let staged = self.staging.staged(Shelf::Blobs, blob.digest);
-            fs::hard_link(&partial, &staged).on_disk("create", &staged)?;
+            match &self.origin {
+                Origin::Registry(repository) => self.download(repository, blob, &staged, &report).await?,
+                Origin::Storage(shared) => shared.blob(blob.digest, &staged, &report).await?,
+            }
         }
         report(blob.size);
         Ok(())
+    }
+
+    async fn download(
+        &self,
+        from: &Repository,
+        blob: &Descriptor,
+        staged: &Path,
+        report: &(dyn Fn(u64) + Sync),
+    ) -> Result<()> {
+        // With the size in its name, a manifest that overstates it cannot extend another pull's copy.
+        let partial = self.puller.cache.partial().join(format!("{}-{}", blob.digest.hex(), blob.size));
+        self.partials.lock().push((blob.digest, partial.clone()));
+        from.blob(blob, &partial, report).await?;
+        // The download keeps its place until the image is whole, in case another blob fails.
+        fs::hard_link(&partial, staged).on_disk("create", staged)
     }
 
     async fn on_thread<T: Send + 'static>(

@@ -23,7 +23,9 @@ use crate::{
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Source {
-    Registry,
+    /// A registry, or a cluster's storage.
+    Elsewhere,
+    /// An archive, so this will be the only copy.
     Archive,
 }
 
@@ -160,7 +162,7 @@ impl Staging {
             digest: digests[0],
             layers: layer::compose(self, &layers)?,
             config: config.run,
-            pulled: self.source == Source::Registry,
+            pulled: self.source == Source::Elsewhere,
         };
         for &digest in digests {
             write_record(&self.staged(Shelf::Images, digest), &ImageRecord { digest, ..record.clone() })?;
@@ -182,7 +184,7 @@ impl Staging {
         let wanted = self.wanted.lock();
         // An import's record replaces a pull's and never the reverse, or the only copy could be trimmed.
         let flags =
-            if self.source == Source::Registry { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
+            if self.source == Source::Elsewhere { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
         for shelf in Shelf::ALL {
             for &(_, key) in
                 wanted.iter().filter(|(on, key)| *on == shelf && self.staged(shelf, *key).exists())

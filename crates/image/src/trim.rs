@@ -92,7 +92,7 @@ impl Trimmer {
 
         let mut items = Vec::new();
         for shelf in Shelf::ALL.into_iter().filter(|shelf| *shelf != Shelf::Tags) {
-            items.extend(self.keys(shelf)?.into_iter().map(|key| (shelf, key)));
+            items.extend(self.cache.keys(shelf)?.into_iter().map(|key| (shelf, key)));
         }
         items.retain(|item| !permanent.contains(item) && !users.contains_key(item));
         Ok(items)
@@ -100,7 +100,7 @@ impl Trimmer {
 
     fn images(&self) -> Result<Vec<Stored>> {
         let mut images = Vec::new();
-        for digest in self.keys(Shelf::Images)? {
+        for digest in self.cache.keys(Shelf::Images)? {
             let path = Shelf::Images.item(&self.cache.root, digest);
             let Some(record) = read_record(&path)? else { continue };
             let last_used = fs::metadata(&path).and_then(|file| file.modified()).on_disk("read", &path)?;
@@ -130,13 +130,6 @@ impl Trimmer {
             parts.extend(read_record(&Shelf::DiffIds.item(root, blob))?.map(|key| (Shelf::Layers, key)));
         }
         Ok(parts)
-    }
-
-    fn keys(&self, shelf: Shelf) -> Result<Vec<Digest>> {
-        let directory = shelf.within(&self.cache.root);
-        let entries: io::Result<Vec<_>> = fs::read_dir(&directory).and_then(Iterator::collect);
-        let entries = entries.on_disk("list", &directory)?;
-        Ok(entries.iter().filter_map(|entry| Digest::from_hex(entry.file_name().to_str()?)).collect())
     }
 
     fn size(&mut self, item: Item) -> Result<u64> {

@@ -18,8 +18,11 @@ pub fn failed(error: impl Into<anyhow::Error>) -> Status {
         Some(Error::Unreachable { .. }) => Code::Unavailable,
         Some(Error::Io(_)) => Code::Internal,
         Some(_) => Code::FailedPrecondition,
-        None if error.is::<hibernal_image::Error>() => Code::FailedPrecondition,
-        None => Code::Internal,
+        None => match error.downcast_ref() {
+            Some(hibernal_image::Error::Storage(_)) => Code::Unavailable,
+            Some(_) => Code::FailedPrecondition,
+            None => Code::Internal,
+        },
     };
     Status::new(code, format!("{error:#}"))
 }

@@ -55,7 +55,7 @@ fn status(error: Error) -> Status {
         Error::NotFound(message) => Status::not_found(message),
         Error::Denied(message) => Status::failed_precondition(message),
         Error::Invalid(message) => Status::invalid_argument(message),
-        Error::Unavailable(message) => Status::unavailable(message),
+        Error::Unavailable(message) | Error::Storage(message) => Status::unavailable(message),
         Error::Io(..) => Status::internal(error.to_string()),
     }
 }

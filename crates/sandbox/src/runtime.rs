@@ -6,9 +6,12 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
 use crate::bundle::ACTOR_FILES;
 
@@ -44,7 +47,9 @@ pub struct Runtimes {
     dir: PathBuf,
     current: Runtime,
     /// By the digest of each kept `runsc`, since releases differ in what they list.
-    cpu_features: HashMap<String, Vec<String>>,
+    cpu_features: RwLock<HashMap<String, Vec<String>>>,
+    /// What lies beside every guest, by file name.
+    published: Mutex<HashMap<String, String>>,
 }
 
 impl Runtimes {
@@ -52,18 +57,19 @@ impl Runtimes {
     pub fn install(dir: PathBuf, runsc: &Path) -> Result<Self> {
         let keep_both = || -> io::Result<Runtime> {
             let runsc = runsc.canonicalize()?;
-            let id = RuntimeId { runsc: digest(File::open(&runsc)?)?, guest: guest_digest() };
+            let id = RuntimeId { runsc: runsc_digest(&runsc)?, guest: guest_digest() };
             let runtime = Runtime { takes_calls: true, ..locate(&dir, id) };
             fs::create_dir_all(&dir)?;
+            for half_done in fs::read_dir(&dir)?.flatten().map(|entry| entry.path()) {
+                if half_done.is_dir() && half_done.extension().is_some() {
+                    fs::remove_dir_all(half_done)?;
+                }
+            }
             keep(&runtime.guest_dir, write_guest)?;
             keep(&dir.join(&runtime.id.names()[0]), |staged| {
-                for helper in fs::read_dir(runsc.with_file_name(HELPERS)).into_iter().flatten() {
-                    let helper = helper?;
+                for helper in helpers(&runsc)? {
                     fs::create_dir_all(staged.join(HELPERS))?;
-                    write_program(
-                        File::open(helper.path())?,
-                        &staged.join(HELPERS).join(helper.file_name()),
-                    )?;
+                    write_program(File::open(runsc.with_file_name(&helper))?, &staged.join(helper))?;
                 }
                 write_program(File::open(&runsc)?, &staged.join("runsc"))
             })?;
@@ -71,11 +77,11 @@ impl Runtimes {
         };
         let current =
             keep_both().with_context(|| format!("copying {} to {}", runsc.display(), dir.display()))?;
-        let mut runtimes = Self { dir, current, cpu_features: HashMap::new() };
+        let runtimes = Self { dir, current, cpu_features: RwLock::default(), published: Mutex::default() };
         for name in runtimes.names() {
             if let Some(digest) = name.strip_prefix("runsc-") {
                 let features = crate::runsc::cpu_features(&runtimes.dir.join(&name).join("runsc"))?;
-                runtimes.cpu_features.insert(digest.to_owned(), features);
+                runtimes.cpu_features.write().insert(digest.to_owned(), features);
             }
         }
         Ok(runtimes)
@@ -106,15 +112,63 @@ impl Runtimes {
 
     /// Replaces a file beside every guest at a stroke, so that all sandboxes can read it.
     pub fn publish(&self, name: &str, contents: &str) -> io::Result<()> {
-        for guest in self.names().iter().filter(|name| name.starts_with("guest-")) {
-            let (path, staged) = (self.dir.join(guest).join(name), self.dir.join("published.new"));
-            if fs::read_to_string(&path).ok().as_deref() != Some(contents) {
-                fs::write(&staged, contents)?;
-                fs::set_permissions(&staged, Permissions::from_mode(0o444))?;
-                fs::rename(staged, path)?;
-            }
+        let mut published = self.published.lock();
+        published.insert(name.into(), contents.into());
+        let mut guests = self.names().into_iter().filter(|name| name.starts_with("guest-"));
+        guests.try_for_each(|guest| self.replace(&self.dir.join(guest).join(name), contents))
+    }
+
+    fn replace(&self, path: &Path, contents: &str) -> io::Result<()> {
+        if fs::read_to_string(path).ok().as_deref() == Some(contents) {
+            return Ok(());
         }
-        Ok(())
+        let staged = self.dir.join("published.new");
+        fs::write(&staged, contents)?;
+        fs::set_permissions(&staged, Permissions::from_mode(0o444))?;
+        fs::rename(staged, path)
+    }
+
+    /// Where a program is, if it is kept.
+    pub fn path(&self, name: &str) -> Option<PathBuf> {
+        Some(self.dir.join(name)).filter(|path| path.exists())
+    }
+
+    /// Blocks. What another node needs of the program kept at `path`, in the order that its digest takes
+    /// them. A directory's path ends in `/`.
+    pub fn contents(name: &str, path: &Path) -> Result<Vec<String>> {
+        let mut paths = match name.starts_with("runsc-") {
+            true => [vec!["runsc".into()], helpers(&path.join("runsc"))?].concat(),
+            false => GUEST_FILES.iter().map(|(file, _)| file.to_string()).collect(),
+        };
+        paths.push(format!("{ACTOR_FILES}/"));
+        paths.retain(|it| path.join(it).exists());
+        check(name, path, &paths).map(|()| paths)
+    }
+
+    /// A place for another node's [`Self::contents`].
+    pub fn stage(&self) -> io::Result<TempDir> {
+        tempfile::Builder::new().prefix("fetched").suffix(".new").tempdir_in(&self.dir)
+    }
+
+    /// Blocks. Keeps what was staged, if it has the digest that `name` says. Nothing of it is run before.
+    pub fn admit(&self, name: &str, staged: &Path, paths: &[String]) -> Result<()> {
+        check(name, staged, paths)?;
+        for part in paths.iter().flat_map(|path| Path::new(path).ancestors()) {
+            let file = File::open(staged.join(part))?;
+            file.set_permissions(Permissions::from_mode(0o755))?;
+            // Or `newest_runsc` would take it for this node's own.
+            file.set_modified(SystemTime::UNIX_EPOCH)?;
+            file.sync_all()?;
+        }
+        if let Some(digest) = name.strip_prefix("runsc-") {
+            let features = crate::runsc::cpu_features(&staged.join("runsc"))?;
+            self.cpu_features.write().insert(digest.to_owned(), features);
+        }
+        let published = self.published.lock();
+        if name.starts_with("guest-") {
+            published.iter().try_for_each(|(file, contents)| self.replace(&staged.join(file), contents))?;
+        }
+        Ok(fs::rename(staged, self.dir.join(name))?)
     }
 
     pub fn retire(&self, name: &str) -> io::Result<()> {
@@ -123,8 +177,8 @@ impl Runtimes {
         fs::remove_dir_all(aside)
     }
 
-    pub fn cpu_features(&self, id: &RuntimeId) -> &[String] {
-        self.cpu_features.get(&id.runsc).map_or(&[], Vec::as_slice)
+    pub fn cpu_features(&self, id: &RuntimeId) -> Vec<String> {
+        self.cpu_features.read().get(&id.runsc).cloned().unwrap_or_default()
     }
 
     pub fn find(&self, id: &RuntimeId) -> Option<Runtime> {
@@ -151,8 +205,39 @@ fn locate(dir: &Path, id: RuntimeId) -> Runtime {
     }
 }
 
-fn digest(program: impl Read) -> io::Result<String> {
-    Ok(blake3::Hasher::new().update_reader(program)?.finalize().to_string())
+/// Their paths from the directory of `runsc`, in order.
+fn helpers(runsc: &Path) -> io::Result<Vec<String>> {
+    let found = fs::read_dir(runsc.with_file_name(HELPERS)).into_iter().flatten();
+    let mut paths: Vec<_> =
+        found.map(|it| Ok(format!("{HELPERS}/{}", it?.file_name().display()))).collect::<io::Result<_>>()?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// It covers the helpers, since they too are run as root.
+fn runsc_digest(runsc: &Path) -> io::Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update_reader(File::open(runsc)?)?;
+    for helper in helpers(runsc)? {
+        let digest =
+            blake3::Hasher::new().update_reader(File::open(runsc.with_file_name(&helper))?)?.finalize();
+        hasher.update(format!("\0{helper}\0{digest}").as_bytes());
+    }
+    Ok(hasher.finalize().to_string())
+}
+
+fn check(name: &str, dir: &Path, paths: &[String]) -> Result<()> {
+    let found = if name.starts_with("runsc-") {
+        format!("runsc-{}", runsc_digest(&dir.join("runsc"))?)
+    } else {
+        let mut hasher = blake3::Hasher::new();
+        for path in paths.iter().filter(|path| !path.ends_with('/')) {
+            hasher.update_reader(File::open(dir.join(path))?)?;
+        }
+        format!("guest-{}", hasher.finalize())
+    };
+    ensure!(found == name, "its contents do not have that digest");
+    Ok(())
 }
 
 fn guest_digest() -> String {

@@ -7,7 +7,8 @@
 //! cache/tmp/     work in progress
 //! ```
 //!
-//! Moving an object needs its lock, so an upload cannot land after the object's deletion.
+//! Moving an object needs its lock, so an upload cannot land after the object's deletion. Only the node that
+//! wrote an object ever uploads it, so once that one has forgotten it, any node may remove it from storage.
 
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File};
@@ -16,18 +17,20 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use hibernal_api::node::SnapshotRef;
 use hibernal_api::weak_map::WeakMap;
+use hibernal_storage::Storage;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore};
 
 use crate::cache::Cache;
 use crate::manifest::{PackRef, SUFFIX};
-use crate::storage::Storage;
 use crate::{Error, Manifest, Pin, Snapshot, blocking, id_of, snapshot_of};
 
+pub(crate) const OUTBOX: &str = "outbox";
 /// For one snapshot. Each holds a pack in memory.
 pub(crate) const TRANSFERS: usize = 4;
 /// For the whole node, each way.
@@ -59,7 +62,7 @@ impl Vault {
     /// Blocks. What is in use may take the caches past `cache_bytes` for a while.
     pub fn new(dir: &Path, cache_bytes: u64) -> io::Result<Arc<Self>> {
         let [outbox, sealed, plain, scratch] =
-            ["outbox", "cache/sealed", "cache/plain", "cache/tmp"].map(|it| dir.join(it));
+            [OUTBOX, "cache/sealed", "cache/plain", "cache/tmp"].map(|it| dir.join(it));
         for stale in [&plain, &scratch].into_iter().filter(|dir| dir.exists()) {
             fs::remove_dir_all(stale)?;
         }
@@ -97,7 +100,10 @@ impl Vault {
     pub async fn upload(self: &Arc<Self>, snapshot: &SnapshotRef) -> Result<(), Error> {
         let manifest = self.open(snapshot).await?.manifest;
         let packs = manifest.used_packs().map(|pack| (pack.uri.clone(), Some(pack.clone())));
-        let objects = packs.chain([(format!("{}{SUFFIX}", snapshot.uri), None)]);
+        // Another node is about to rely on the golden snapshot beneath it too.
+        let beneath = manifest.provenance.base.iter().flat_map(|base| base.objects.clone());
+        let objects =
+            packs.chain(beneath.chain([format!("{}{SUFFIX}", snapshot.uri)]).map(|uri| (uri, None)));
         let sends: Vec<_> = objects.map(|(uri, pack)| self.send(uri, pack)).collect();
         // After a failure those under way end by themselves, and the rest are not tried.
         let mut sends = stream::iter(sends).map(tokio::spawn).buffer_unordered(TRANSFERS);
@@ -121,19 +127,18 @@ impl Vault {
         blocking(move || {
             vault.sealed.remove(&name, true);
             image.iter().chain([&name]).for_each(|name| vault.plain.remove(name, true));
-            match fs::remove_file(vault.outbox.join(name)) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
-                _ => Ok(()),
-            }
+            Ok(remove_if_present(&vault.outbox.join(name))?)
         })
         .await
     }
 
-    /// Blocks. No snapshot may be being written.
-    pub fn keep_unsent(&self, uris: &[String]) -> io::Result<()> {
+    /// Blocks. What is being written must be younger than `grace`.
+    pub fn keep_unsent(&self, uris: &[String], grace: Duration) -> io::Result<()> {
         let kept: HashSet<_> = uris.iter().map(|uri| self.outbox.join(local_name(uri))).collect();
         let files = fs::read_dir(&self.outbox)?.flatten().map(|entry| entry.path());
-        files.filter(|file| !kept.contains(file)).try_for_each(fs::remove_file)
+        let age = |file: &Path| file.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let mut stale = files.filter(|file| !kept.contains(file) && age(file).unwrap_or_default() >= grace);
+        stale.try_for_each(|file| remove_if_present(&file))
     }
 
     pub fn presence(&self, snapshot_uri: &str) -> Presence {
@@ -299,7 +304,7 @@ impl Vault {
                 return if vault.sealed.has(&name) {
                     Ok(())
                 } else {
-                    vault.storage.check_present(&uri).await
+                    vault.storage.size(&uri).await.map(drop)
                 };
             }
             let _turn = vault.uploads.acquire().await;
@@ -315,13 +320,20 @@ impl Vault {
     }
 }
 
+fn remove_if_present(file: &Path) -> io::Result<()> {
+    match fs::remove_file(file) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
 fn read_all(mut file: File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     io::Read::read_to_end(&mut file, &mut bytes).map(|_| bytes)
 }
 
 /// `ID.manifest` or `ID.pack-N`.
-fn local_name(object_uri: &str) -> String {
+pub(crate) fn local_name(object_uri: &str) -> String {
     let (snapshot, object) = object_uri.rsplit_once('/').unwrap_or_default();
     format!("{}.{object}", id_of(snapshot))
 }

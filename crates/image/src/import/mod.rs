@@ -12,6 +12,8 @@ use std::{
     sync::Arc,
 };
 
+use tokio::runtime::Handle;
+
 use self::{
     catalog::{Found, Member, Members},
     queue::Queue,
@@ -19,11 +21,12 @@ use self::{
 use crate::{
     Image,
     archive::{self, Kind, Reader},
-    cache::{Cache, Shelf},
+    cache::{Cache, Shelf, tag_key},
     digest::{Digest, Hasher},
     error::{Blame, Error, Result, malformed},
     limits,
     reference::Reference,
+    shared::Shared,
     staging::{Source, Staging, parallelism},
     stream::{BUFFER_BYTES, Compression, EagerWriter, Inflated, for_each_chunk},
 };
@@ -31,9 +34,15 @@ use crate::{
 /// The name of an image that has none.
 const UNNAMED: &str = "localhost/imported";
 
-pub fn import(cache: &Cache, archive: impl Read, name: Option<&str>) -> Result<Vec<Arc<Image>>> {
+/// With `shared` it must be on a blocking thread of a runtime.
+pub fn import(
+    cache: &Cache,
+    shared: Option<&Shared>,
+    archive: impl Read,
+    name: Option<&str>,
+) -> Result<Vec<Arc<Image>>> {
     let name = name.map(str::parse::<Reference>).transpose()?;
-    let staging = Staging::new(cache, Source::Archive)?;
+    let staging = Staging::new(cache, if shared.is_some() { Source::Elsewhere } else { Source::Archive })?;
     let queue = Queue::default();
     let found = std::thread::scope(|scope| {
         for _ in 0..parallelism() {
@@ -54,17 +63,28 @@ pub fn import(cache: &Cache, archive: impl Read, name: Option<&str>) -> Result<V
         return Err(error);
     }
 
-    let mut images = Vec::new();
+    let (mut images, mut digests, mut tags) = (Vec::new(), Vec::new(), Vec::new());
     for image in found {
         let names = image.names(name.as_ref());
         let record = staging.add_image(&image.digests, &image.manifest, image.config)?;
-        for name in &names {
-            staging.add_tag(name, record.digest)?;
-        }
+        digests.push(record.digest);
+        tags.extend(names.iter().map(|name| (name.clone(), record.digest)));
         let image = cache.image(names.first().map_or(UNNAMED, Reference::name), record);
         if !images.contains(&image) {
             images.push(image);
         }
+    }
+    match shared {
+        Some(shared) => Handle::current().block_on(async {
+            for digest in digests {
+                shared.publish(digest, |blob| staging.blob(blob)).await?;
+            }
+            for (name, digest) in tags {
+                shared.name(tag_key(&name), digest).await?;
+            }
+            Result::Ok(())
+        })?,
+        None => tags.iter().try_for_each(|(name, digest)| staging.add_tag(name, *digest))?,
     }
     staging.commit()?;
     Ok(images)

@@ -50,6 +50,7 @@ impl Logs {
         move |lines| _ = log.append("", lines.as_bytes())
     }
 
+    /// A follower is sent one empty batch, once it has had the lines that were there already.
     pub fn stream(&self, uid: &str, request: StreamLogsRequest) -> BoxStream<LogBatch> {
         let kind = match request.source() {
             LogSource::Lifecycle => LIFECYCLE,
@@ -63,10 +64,18 @@ impl Logs {
         let mut reader = Reader::new(self.log(uid, kind));
         let batches = stream::once(hibernal_sandbox::blocking(move || {
             let last = tail.map(|count| reader.last(count as usize, &is_wanted)).transpose()?;
-            let rest = stream::try_unfold(reader, move |mut reader| async move {
-                io::Result::Ok(reader.next(follow).await?.map(|lines| (lines, reader)))
-            });
-            let rest = rest.map_ok(move |lines| lines.into_iter().filter(&is_wanted).collect());
+            let rest = stream::try_unfold(
+                (reader, is_wanted, false),
+                move |(mut reader, is_wanted, is_live)| async move {
+                    while let Some(mut lines) = reader.next(is_live).await? {
+                        lines.retain(&is_wanted);
+                        if !lines.is_empty() {
+                            return io::Result::Ok(Some((lines, (reader, is_wanted, is_live))));
+                        }
+                    }
+                    Ok((follow && !is_live).then(|| (Vec::new(), (reader, is_wanted, true))))
+                },
+            );
             io::Result::Ok(stream::iter(last.into_iter().flatten().map(Ok)).chain(rest))
         }));
         Box::pin(batches.try_flatten().map_err(failed).map_ok(|lines| LogBatch { lines }))

@@ -1,7 +1,5 @@
 //! Objects in a directory, S3 or GCS. Each is written by one PUT, so no upload is ever left half done.
 
-mod aws_profile;
-
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +10,10 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutPayload, RetryConfig};
 use parking_lot::Mutex;
 
-use crate::{Error, blocking};
+use crate::{Error, aws_profile, blocking, if_present};
 
 /// Callers retry for longer, and say meanwhile what is wrong.
 const RETRIES: usize = 3;
@@ -25,12 +23,18 @@ const CLIENT: [(ClientConfigKey, &str); 2] =
     [(ClientConfigKey::Timeout, "2m"), (ClientConfigKey::AllowHttp, "true")];
 
 #[derive(Default)]
-pub(crate) struct Storage(Mutex<HashMap<Service, Arc<dyn ObjectStore>>>);
+pub struct Storage(Mutex<HashMap<Service, Arc<dyn ObjectStore>>>);
 
 impl Storage {
-    pub(crate) async fn put(&self, uri: &str, object: Vec<u8>) -> Result<(), Error> {
-        let (store, path, _) = self.locate(uri)?;
-        match store.put(&path, object.into()).await.map_err(about(uri)) {
+    pub async fn put(&self, uri: &str, object: Vec<u8>) -> Result<(), Error> {
+        let (store, path, location) = self.locate(uri)?;
+        let object = PutPayload::from(object);
+        let mut put = store.put(&path, object.clone()).await;
+        if put.is_err() && location.service == Service::Files {
+            // Another node may have tidied the directory away just as this one made it.
+            put = store.put(&path, object).await;
+        }
+        match put.map_err(about(uri)) {
             Err(Error::Missing { uri }) => {
                 Err(Error::Refused { uri, cause: "there is no such bucket".into() })
             }
@@ -39,7 +43,7 @@ impl Storage {
     }
 
     /// An object that is larger than any we write is damaged, and is not read.
-    pub(crate) async fn get(&self, uri: &str) -> Result<Vec<u8>, Error> {
+    pub async fn get(&self, uri: &str) -> Result<Vec<u8>, Error> {
         const MOST_BYTES: u64 = 256 << 20;
         let (store, path, _) = self.locate(uri)?;
         let found = store.get(&path).await.map_err(about(uri))?;
@@ -49,21 +53,30 @@ impl Storage {
         Ok(found.bytes().await.map_err(about(uri))?.into())
     }
 
-    pub(crate) async fn check_present(&self, uri: &str) -> Result<(), Error> {
+    pub async fn size(&self, uri: &str) -> Result<u64, Error> {
         let (store, path, _) = self.locate(uri)?;
-        store.head(&path).await.map(drop).map_err(about(uri))
+        Ok(store.head(&path).await.map_err(about(uri))?.size)
+    }
+
+    /// The names of the objects directly in a folder.
+    pub async fn list(&self, uri: &str) -> Result<Vec<String>, Error> {
+        let (store, path, _) = self.locate(uri)?;
+        let found = store.list_with_delimiter(Some(&path)).await.map_err(about(uri))?;
+        Ok(found.objects.iter().filter_map(|it| it.location.filename()).map(String::from).collect())
     }
 
     /// It may be repeated.
-    pub(crate) async fn delete(&self, uri: &str) -> Result<(), Error> {
-        let (store, path, location) = self.locate(uri)?;
-        match store.delete(&path).await.map_err(about(uri)) {
-            Ok(()) | Err(Error::Missing { .. }) if location.service == Service::Files => {
-                blocking(move || Ok(tidy(&location.path)?)).await
-            }
-            Err(Error::Missing { .. }) => Ok(()),
-            deleted => deleted,
+    pub async fn delete(&self, uri: &str) -> Result<(), Error> {
+        self.delete_leaving_folders(uri).await?;
+        match self.locate(uri)?.2 {
+            Location { service: Service::Files, path } => blocking(move || Ok(tidy(&path)?)).await,
+            _ => Ok(()),
         }
+    }
+
+    pub(crate) async fn delete_leaving_folders(&self, uri: &str) -> Result<(), Error> {
+        let (store, path, _) = self.locate(uri)?;
+        if_present(store.delete(&path).await.map_err(about(uri))).map(drop)
     }
 
     fn locate(&self, uri: &str) -> Result<(Arc<dyn ObjectStore>, Path, Location), Error> {
