@@ -1,1 +1,19 @@
 //! The roles as processes of their own: their identities, and the calls between them.
+
+mod authority;
+pub mod identity;
+mod join;
+mod link;
+mod listener;
+mod peer;
+
+pub use authority::Authority;
+pub use identity::{Identity, Trust};
+pub use join::Applicant;
+pub use link::{Link, was_not_sent};
+pub use listener::{Caller, Door, Doors, serve};
+pub use peer::{Peer, Role};
+
+pub mod proto {
+    tonic::include_proto!("hibernal.cluster.v1");
+}

@@ -119,6 +119,15 @@ impl Ring {
         self.masters.last().expect("a ring with no master key is not loaded")
     }
 
+    fn random() -> Self {
+        let [hash_key, master] = [(); 2].map(|()| Key::of(Secret::random().0));
+        Self { version: VERSION, hash_key, masters: vec![master] }
+    }
+
+    fn text(&self) -> String {
+        serde_json::to_string_pretty(self).expect("it holds only strings and numbers") + "\n"
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let ring: Self = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
         let is_whole =
@@ -131,7 +140,7 @@ impl Ring {
             let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
             let dir = path.parent().unwrap_or(&path);
             let mut file = tempfile::NamedTempFile::new_in(dir)?;
-            writeln!(file, "{}", serde_json::to_string_pretty(self)?)?;
+            file.write_all(self.text().as_bytes())?;
             file.as_file().sync_all()?;
             file.persist(&path)?;
             File::open(dir)?.sync_all()
@@ -139,6 +148,15 @@ impl Ring {
         write().map_err(|error| {
             Status::internal(format!("cannot write the key file {}: {error}", path.display()))
         })
+    }
+}
+
+/// What can be done to the file without a server.
+pub struct KeyFile;
+
+impl KeyFile {
+    pub fn new_contents() -> String {
+        Ring::random().text()
     }
 }
 
@@ -160,8 +178,7 @@ impl Keys {
                 return Err(unusable("is missing, and no snapshot or secret opens without it"));
             }
             Err(_) => {
-                let [hash_key, master] = [(); 2].map(|()| Key::of(Secret::random().0));
-                let ring = Ring { version: VERSION, hash_key, masters: vec![master] };
+                let ring = Ring::random();
                 ring.save(&file)?;
                 tracing::info!(
                     "made {}: back it up, since no snapshot or secret opens without it",

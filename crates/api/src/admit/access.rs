@@ -21,6 +21,10 @@ enum Write {
     Update,
 }
 
+fn member_role(role: hibernal::MemberRole) -> Checked {
+    Field::root("role").ensure(role != hibernal::MemberRole::Unspecified, "is required; use NODE or GATEWAY")
+}
+
 rules! {
     ate::CreateGlobalAccessPolicyRequest => |request, _| {
         access_policy(&mut request.access_policy, Scope::Global, Write::Create)
@@ -60,6 +64,21 @@ rules! {
     }
     hibernal::DeleteTokenRequest => |request, _| {
         common::reference(&Field::root("token"), &request.token, Scope::Global)
+    }
+    hibernal::CreateJoinTokenRequest => |request, _| {
+        member_role(request.role())?;
+        common::optional_label(&Field::root("name"), &request.name)?;
+        let lifetime = *request.lifetime.get_or_insert(seconds(HOUR));
+        policy::duration(&Field::root("lifetime"), lifetime, SECOND..=LONGEST_TOKEN)
+    }
+    hibernal::ListMembersRequest => |request, _| {
+        common::list_options(&mut request.options)
+    }
+    hibernal::DeleteMemberRequest => |request, _| {
+        member_role(request.role())?;
+        let at = Field::root("name");
+        at.ensure(!request.name.is_empty(), "is required")?;
+        common::optional_label(&at, &request.name)
     }
     hibernal::CreateActorLinkRequest => |request, _| {
         actor_reference(&request.actor)?;

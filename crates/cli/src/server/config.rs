@@ -1,101 +1,122 @@
 //! From the flags to what each role is given.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use hibernal_control::{AccessConfig, JwtProviders, Providers};
 use hibernal_egress::Egress;
+use hibernal_ingress::Listener;
 use tonic::transport::Identity;
 
-use super::credentials::{CA_FILE, Credentials};
+use super::credentials::Credentials;
 use super::data_dir::DataDir;
-use super::options::UpOptions;
+use super::options::{ControlOptions, GatewayOptions, NodeOptions, RequestOptions};
+use super::process::bind;
+use super::security::TlsOptions;
 use super::tls;
-use super::up::Sockets;
 
-pub struct Setup {
-    pub control: hibernal_control::Config,
-    pub serving: Serving,
+pub struct GatewaySockets {
+    pub address: SocketAddr,
+    main: TcpListener,
+    connect: Option<TcpListener>,
 }
 
-/// What the listeners need.
-pub struct Serving {
-    pub tls: Arc<rustls::ServerConfig>,
-    pub e2b: hibernal_e2b::Config,
-    pub console: hibernal_console::Config,
-}
+impl GatewaySockets {
+    pub fn bind(options: &GatewayOptions) -> Result<Self> {
+        let main = bind(options.gateway_addr, "--gateway-addr")?;
+        let connect = options.connect_addr.map(|address| bind(address, "--connect-addr")).transpose()?;
+        Ok(Self { address: main.local_addr()?, main, connect })
+    }
 
-impl Setup {
-    pub fn load(options: &UpOptions, sockets: &Sockets, dir: &DataDir) -> Result<Self> {
-        let (security, gateway) = (&options.security, sockets.gateway.local_addr()?);
-        let mut names = options.tls_name.clone();
-        names.extend([sockets.api.local_addr()?, gateway].map(|address| dialable(address).ip().to_string()));
-        names.push(hibernal_api::hosts::LOCAL_CONSOLE.into());
-        names.extend(security.issuer.host().map(String::from));
-        names.extend(security.domain.iter().flat_map(|domain| [domain.clone(), format!("*.{domain}")]));
-        let Credentials { token, server, egress_client } = Credentials::load(dir, names)?;
+    pub fn ports(&self) -> io::Result<Vec<u16>> {
+        [&self.main].into_iter().chain(&self.connect).map(|socket| Ok(socket.local_addr()?.port())).collect()
+    }
 
-        let client_cas =
-            tls::read_certificates(&[&security.client_ca_file[..], &[dir.path.join(CA_FILE)]].concat())?;
-        let operators = security.tls_cert.clone().zip(security.tls_key.clone()).map(Into::into);
-        let scheme = gateway_scheme(options, gateway);
-        let e2b = hibernal_e2b::Config {
-            token: token.clone(),
-            domain: security.domain.clone().unwrap_or_else(|| "localhost".into()),
-            port: Some(gateway.port())
-                .filter(|port| !matches!((scheme, port), ("http", 80) | ("https", 443))),
-            egress: security.e2b_egress,
-            public_ports: security.e2b_public_ports,
-        };
-        let console = hibernal_console::Config { scheme, domain: e2b.domain.clone(), port: e2b.port };
-        let access = AccessConfig {
-            token,
-            jwt_providers: security
-                .authentication_config
-                .as_deref()
-                .map(JwtProviders::load)
-                .transpose()?
-                .unwrap_or_default(),
-            bootstrap_owners: security.authz_bootstrap_owners.clone(),
-            ingress_spiffe_ids: security.ingress_allowed_spiffe_ids.clone(),
-            user_atespaces: security.user_atespaces,
-            gateway: (scheme, gateway),
-            domain: security.domain.clone(),
-        };
-        let control = hibernal_control::Config {
-            storage: options.storage.clone().map_or_else(|| dir.default_storage(), Ok)?,
-            allowed_storage: options.allow_storage.clone(),
-            key_file: options.key_file.clone().unwrap_or_else(|| dir.path.join("snapshot.keys")),
-            gates: options.preview.clone().unwrap_or_default(),
-            worker_labels: options.worker_label.iter().cloned().collect(),
-            access,
-            issuer: security.issuer.to_string().trim_end_matches('/').into(),
-            providers: Providers::load(
-                security.credential_config.clone(),
-                Identity::from_pem(&egress_client, &egress_client),
-            )?,
-            default_quota: security.default_quota.unwrap_or_default(),
-        };
-        Ok(Self {
-            control,
-            serving: Serving { tls: tls::server_config(&server, operators, client_cas)?, e2b, console },
-        })
+    pub fn listeners(self, scheme: &str, tls: &Arc<rustls::ServerConfig>) -> io::Result<Vec<Listener>> {
+        let main_tls = (scheme == "https").then(|| tls.clone());
+        let mut listeners = vec![Listener { socket: self.main, tls: main_tls, connect_only: false }];
+        if let Some(socket) = self.connect {
+            tracing::info!("CONNECT is served on {}", socket.local_addr()?);
+            listeners.push(Listener { socket, tls: Some(tls.clone()), connect_only: true });
+        }
+        Ok(listeners)
     }
 }
 
-pub fn egress_config(options: &UpOptions, sockets: &Sockets) -> Result<hibernal_egress::Config> {
-    let listeners = [&sockets.api, &sockets.gateway].into_iter().chain(&sockets.connect);
+pub fn control_config(
+    options: &ControlOptions,
+    tls: &TlsOptions,
+    credentials: &Credentials,
+    storage: String,
+    gateway: (&'static str, SocketAddr),
+) -> Result<hibernal_control::Config> {
+    let (access, egress_client) = (&options.access, credentials.for_egress()?);
+    let jwt_providers = access.authentication_config.as_deref().map(JwtProviders::load).transpose()?;
+    Ok(hibernal_control::Config {
+        storage,
+        allowed_storage: options.allow_storage.clone(),
+        key_file: options.key_file.clone().unwrap_or_else(|| credentials.key_file()),
+        gates: options.preview.clone().unwrap_or_default(),
+        worker_labels: Default::default(),
+        access: AccessConfig {
+            token: credentials.token.clone(),
+            jwt_providers: jwt_providers.unwrap_or_default(),
+            bootstrap_owners: access.authz_bootstrap_owners.clone(),
+            ingress_spiffe_ids: access.ingress_allowed_spiffe_ids.clone(),
+            user_atespaces: access.user_atespaces,
+            gateway,
+            domain: tls.domain.clone(),
+        },
+        issuer: access.issuer.to_string().trim_end_matches('/').into(),
+        providers: Providers::load(
+            access.credential_config.clone(),
+            Identity::from_pem(&egress_client, &egress_client),
+        )?,
+        default_quota: access.default_quota.unwrap_or_default(),
+    })
+}
+
+pub fn front_end_configs(
+    options: &GatewayOptions,
+    tls: &TlsOptions,
+    address: SocketAddr,
+    token: String,
+) -> (hibernal_e2b::Config, hibernal_console::Config) {
+    let scheme = gateway_scheme(tls, address);
+    let e2b = hibernal_e2b::Config {
+        token,
+        domain: tls.domain.clone().unwrap_or_else(|| "localhost".into()),
+        port: Some(address.port()).filter(|port| !matches!((scheme, port), ("http", 80) | ("https", 443))),
+        egress: options.e2b.e2b_egress,
+        public_ports: options.e2b.e2b_public_ports,
+    };
+    let console = hibernal_console::Config { scheme, domain: e2b.domain.clone(), port: e2b.port };
+    (e2b, console)
+}
+
+pub fn ingress_config(options: &RequestOptions, domain: Option<String>) -> hibernal_ingress::Config {
+    hibernal_ingress::Config {
+        park_budget: options.parked_request_budget,
+        park_max: options.parked_request_max,
+        domain,
+        ..Default::default()
+    }
+}
+
+pub fn egress_config(options: &NodeOptions, control_ports: Vec<u16>) -> Result<hibernal_egress::Config> {
     Ok(hibernal_egress::Config {
-        allow_private: options.security.egress_allow_private.clone(),
-        control_ports: listeners.map(|listener| Ok(listener.local_addr()?.port())).collect::<Result<_>>()?,
-        more_roots: tls::read_certificates(&options.security.egress_ca_file)?,
+        allow_private: options.egress.egress_allow_private.clone(),
+        control_ports,
+        more_roots: tls::read_certificates(&options.egress.egress_ca_file)?,
     })
 }
 
 pub fn node_config(
-    options: &UpOptions,
+    options: &NodeOptions,
+    requests: &RequestOptions,
     dir: &DataDir,
     runsc: PathBuf,
     egress: Arc<Egress>,
@@ -116,12 +137,12 @@ pub fn node_config(
         memory_reserve: options.memory_reserve,
         snapshot_cache: options.snapshot_cache,
         image_cache: options.image_cache,
-        drain_timeout: options.drain_timeout,
+        drain_timeout: requests.drain_timeout,
     }
 }
 
-pub fn gateway_scheme(options: &UpOptions, address: SocketAddr) -> &'static str {
-    if address.ip().is_loopback() && options.security.tls_cert.is_none() { "http" } else { "https" }
+pub fn gateway_scheme(tls: &TlsOptions, address: SocketAddr) -> &'static str {
+    if address.ip().is_loopback() && tls.tls_cert.is_none() { "http" } else { "https" }
 }
 
 pub fn dialable(bound: SocketAddr) -> SocketAddr {

@@ -1,54 +1,107 @@
-//! The installation's CA and token, made at the first start, and the certificates made at each.
+//! The installation's CA and token, made once, and the certificates made at each start.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use hibernal_api::egress::GATEWAY_SPIFFE_ID;
-use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, SanType,
-};
+use hibernal_cluster::Authority;
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair, SanType};
 
+use super::config::dialable;
 use super::data_dir::{DataDir, Readers};
+use crate::client::config::ClientConfig;
 
 pub const CA_FILE: &str = "ca.pem";
+pub const CA_KEY_FILE: &str = "ca.key";
 pub const TOKEN_FILE: &str = "token";
-const CA_KEY_FILE: &str = "ca.key";
-/// Agent Substrate's clients check the first two, whatever address they dial.
-const NAMES: [&str; 5] =
-    ["api.ate-system.svc", "atenet-router.ate-system.svc", "localhost", "127.0.0.1", "::1"];
+pub const KEY_FILE: &str = "snapshot.keys";
 
 pub struct Credentials {
     pub token: String,
-    /// Each is a key and its certificate, as PEM.
-    pub server: String,
-    /// What the egress gateway shows to credential providers.
-    pub egress_client: String,
+    pub authority: Arc<Authority>,
+    dir: PathBuf,
 }
 
 impl Credentials {
-    pub fn load(dir: &DataDir, more_names: Vec<String>) -> Result<Self> {
-        let token = dir.read_or_make(TOKEN_FILE, Readers::Operator, new_token)?;
-        ensure!(!token.trim().is_empty(), "{} is empty; remove it", dir.path.join(TOKEN_FILE).display());
-
-        let authority = load_authority(dir).with_context(|| {
-            format!("cannot use the CA; to make a new one, remove {CA_KEY_FILE} and {CA_FILE}")
-        })?;
-        let names: Vec<_> = NAMES.into_iter().map(String::from).chain(more_names).collect();
-        let issue = |mut params: CertificateParams, usage| {
-            params.distinguished_name.push(DnType::CommonName, "Hibernal");
-            params.extended_key_usages = vec![usage];
-            params.use_authority_key_identifier_extension = true;
-            let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
-            anyhow::Ok(key.serialize_pem() + &params.signed_by(&key, &authority)?.pem())
+    /// Makes those that are not there yet.
+    pub fn make(dir: &DataDir) -> Result<Self> {
+        dir.read_or_make(TOKEN_FILE, Readers::Operator, new_token)?;
+        let make_authority = || {
+            let key = dir.read_or_make(CA_KEY_FILE, Readers::Root, || {
+                ensure!(!dir.path.join(CA_FILE).exists(), "{CA_KEY_FILE} is missing");
+                Authority::new_key()
+            })?;
+            dir.read_or_make(CA_FILE, Readers::Anyone, || Authority::new_certificate(&key))
         };
+        make_authority().with_context(unusable_ca)?;
+        Self::read(&dir.path)
+    }
+
+    pub fn read(dir: &Path) -> Result<Self> {
+        let read = |name| {
+            let file = dir.join(name);
+            let text = fs::read_to_string(&file)
+                .with_context(|| format!("cannot read {}, which `hibernal init` makes", file.display()))?;
+            anyhow::Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+        };
+        let token = read(TOKEN_FILE)?;
+        ensure!(!token.is_empty(), "{} is empty; remove it", dir.join(TOKEN_FILE).display());
+        let authority = Authority::new(&read(CA_FILE)?, &read(CA_KEY_FILE)?).with_context(unusable_ca)?;
+        Ok(Self { token, authority: authority.into(), dir: std::path::absolute(dir)? })
+    }
+
+    pub fn ca_file(&self) -> PathBuf {
+        self.dir.join(CA_FILE)
+    }
+
+    pub fn key_file(&self) -> PathBuf {
+        self.dir.join(KEY_FILE)
+    }
+
+    /// The settings of a client on this machine.
+    pub fn client(&self, api: SocketAddr, gateway: String) -> ClientConfig {
+        ClientConfig {
+            api: dialable(api).to_string(),
+            gateway,
+            ca_file: self.ca_file(),
+            token_file: self.dir.join(TOKEN_FILE),
+            ..Default::default()
+        }
+    }
+
+    /// A key and its certificate, as PEM.
+    pub fn for_server(&self, names: Vec<String>) -> Result<String> {
         let server = CertificateParams::new(names).context("cannot use a --tls-name")?;
+        self.issue(server, ExtendedKeyUsagePurpose::ServerAuth)
+    }
+
+    /// What the egress gateway shows to credential providers.
+    pub fn for_egress(&self) -> Result<String> {
         let mut client = CertificateParams::default();
         client.subject_alt_names = vec![SanType::URI(GATEWAY_SPIFFE_ID.try_into()?)];
-        Ok(Self {
-            token: token.trim().into(),
-            server: issue(server, ExtendedKeyUsagePurpose::ServerAuth)?,
-            egress_client: issue(client, ExtendedKeyUsagePurpose::ClientAuth)?,
-        })
+        self.issue(client, ExtendedKeyUsagePurpose::ClientAuth)
     }
+
+    fn issue(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> Result<String> {
+        params.distinguished_name.push(DnType::CommonName, "Hibernal");
+        params.extended_key_usages = vec![usage];
+        let key = KeyPair::generate()?;
+        Ok(key.serialize_pem() + &self.authority.sign(params, &key)?)
+    }
+}
+
+/// A new installation's files, by name.
+pub fn new_files() -> Result<Vec<(&'static str, String)>> {
+    let key = Authority::new_key()?;
+    Ok(vec![
+        (CA_FILE, Authority::new_certificate(&key)?),
+        (CA_KEY_FILE, key),
+        (TOKEN_FILE, new_token()?),
+        (KEY_FILE, hibernal_control::KeyFile::new_contents()),
+    ])
 }
 
 fn new_token() -> Result<String> {
@@ -57,18 +110,6 @@ fn new_token() -> Result<String> {
     Ok(hex::encode(secret))
 }
 
-fn load_authority(dir: &DataDir) -> Result<Issuer<'static, KeyPair>> {
-    let new_key = || {
-        ensure!(!dir.path.join(CA_FILE).exists(), "{CA_KEY_FILE} is missing");
-        Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_pem())
-    };
-    let key = KeyPair::from_pem(&dir.read_or_make(CA_KEY_FILE, Readers::Root, new_key)?)?;
-    let certificate = dir.read_or_make(CA_FILE, Readers::Anyone, || {
-        let mut authority = CertificateParams::default();
-        authority.distinguished_name.push(DnType::CommonName, "Hibernal CA");
-        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(authority.self_signed(&key)?.pem())
-    })?;
-    Ok(Issuer::from_ca_cert_pem(&certificate, key)?)
+fn unusable_ca() -> String {
+    format!("cannot use the CA; to make a new one, remove {CA_KEY_FILE} and {CA_FILE}")
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use crate::client::config::FILE_NAME;
+use crate::client::config::{ClientConfig, FILE_NAME};
 
 const UNSAFE_IN_URL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#');
 
@@ -89,6 +89,11 @@ impl DataDir {
         // Written each time, since the operator may be another user now.
         self.write(name, &contents, readers)?;
         Ok(contents)
+    }
+
+    /// Tells clients that a server is ready, and where.
+    pub fn publish(&self, client: &ClientConfig) -> Result<PathBuf> {
+        self.write(FILE_NAME, &(serde_json::to_string_pretty(client)? + "\n"), Readers::Operator)
     }
 
     /// Tells clients that no server is ready.

@@ -1,4 +1,4 @@
-//! The server's flags.
+//! The server's flags, in the groups that its roles share.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use hibernal_api::location::Location;
 use hibernal_api::quantity::parse_bytes;
 use hibernal_telemetry::LogFormat;
 
-use super::security::SecurityOptions;
+use super::security::{AccessOptions, E2bOptions, EgressOptions, TlsOptions};
 use crate::client::config::DEFAULT_DATA_DIR;
 
 #[derive(clap::Args)]
@@ -27,18 +27,25 @@ pub struct HostOptions {
 pub struct UpOptions {
     #[command(flatten)]
     pub host: HostOptions,
+    #[command(flatten)]
+    pub control: ControlOptions,
+    #[command(flatten)]
+    pub gateway: GatewayOptions,
+    #[command(flatten)]
+    pub node: NodeOptions,
+    #[command(flatten)]
+    pub requests: RequestOptions,
+    #[command(flatten)]
+    pub tls: TlsOptions,
+    #[command(flatten)]
+    pub log: LogOptions,
+}
+
+#[derive(clap::Args)]
+pub struct ControlOptions {
     /// The gRPC API, always with TLS; port 0 picks a free port
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8443", value_parser = address)]
     pub api_addr: SocketAddr,
-    /// The gateway to actors, with TLS unless it is on loopback
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080", value_parser = address)]
-    pub gateway_addr: SocketAddr,
-    /// One more gateway listener, with TLS, for CONNECT alone
-    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
-    pub connect_addr: Option<SocketAddr>,
-    /// One more name or address for the server's certificate
-    #[arg(long, value_name = "NAME")]
-    pub tls_name: Vec<String>,
     /// Where snapshots go, as a file:, s3: or gs: URL [default: DIR/storage]
     #[arg(long, value_name = "URL", value_parser = location, alias = "snapshot-location")]
     pub storage: Option<String>,
@@ -48,6 +55,27 @@ pub struct UpOptions {
     /// The master key, without which no snapshot or secret opens [default: DIR/snapshot.keys]
     #[arg(long, value_name = "PATH")]
     pub key_file: Option<PathBuf>,
+    /// Preview gates to open, separated by commas, or ALL
+    #[arg(long, value_name = "GATES")]
+    pub preview: Option<Gates>,
+    #[command(flatten)]
+    pub access: AccessOptions,
+}
+
+#[derive(clap::Args)]
+pub struct GatewayOptions {
+    /// The gateway to actors, with TLS unless it is on loopback
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080", value_parser = address)]
+    pub gateway_addr: SocketAddr,
+    /// One more gateway listener, with TLS, for CONNECT alone
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    pub connect_addr: Option<SocketAddr>,
+    #[command(flatten)]
+    pub e2b: E2bOptions,
+}
+
+#[derive(clap::Args)]
+pub struct NodeOptions {
     /// Disk for local copies of snapshots [default: an eighth of the disk, up to 16Gi]
     #[arg(long, value_name = "QUANTITY", value_parser = bytes)]
     pub snapshot_cache: Option<u64>,
@@ -57,9 +85,6 @@ pub struct UpOptions {
     /// A label for the worker; with none, it matches every selector
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     pub worker_label: Vec<(String, String)>,
-    /// Preview gates to open, separated by commas, or ALL
-    #[arg(long, value_name = "GATES")]
-    pub preview: Option<Gates>,
     /// The most actors that may run at once
     #[arg(long, value_name = "N", default_value_t = 1000)]
     pub max_actors: u16,
@@ -72,6 +97,15 @@ pub struct UpOptions {
     /// With less memory available, idle sandboxes give theirs up [default: a twentieth of the machine's]
     #[arg(long, value_name = "QUANTITY", value_parser = bytes)]
     pub memory_reserve: Option<u64>,
+    /// A registry that may use plain HTTP or any certificate, as one on loopback always may
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub insecure_registry: Vec<String>,
+    #[command(flatten)]
+    pub egress: EgressOptions,
+}
+
+#[derive(clap::Args)]
+pub struct RequestOptions {
     /// How long a suspend or a shutdown waits for open requests
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
     pub drain_timeout: Duration,
@@ -81,25 +115,24 @@ pub struct UpOptions {
     /// How many requests may wait for wakes
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub parked_request_max: usize,
-    /// A registry that may use plain HTTP or any certificate, as one on loopback always may
-    #[arg(long, value_name = "HOST[:PORT]")]
-    pub insecure_registry: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct LogOptions {
     /// How to write the log, on standard error
     #[arg(long, value_name = "FORMAT", value_enum, default_value = "text")]
     pub log_format: LogFormat,
     /// error, warn, info, or debug for each wake and snapshot too
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
-    #[command(flatten)]
-    pub security: SecurityOptions,
 }
 
-fn address(text: &str) -> Result<SocketAddr> {
+pub fn address(text: &str) -> Result<SocketAddr> {
     let found = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     found.context("write it as HOST:PORT, such as 127.0.0.1:8080 or 0.0.0.0:8080")
 }
 
-fn location(url: &str) -> Result<String> {
+pub fn location(url: &str) -> Result<String> {
     url.parse::<Location>()?;
     Ok(url.to_owned())
 }
@@ -109,7 +142,7 @@ fn label(text: &str) -> Result<(String, String)> {
     Ok((key.into(), value.into()))
 }
 
-fn bytes(text: &str) -> Result<u64> {
+pub fn bytes(text: &str) -> Result<u64> {
     Ok(parse_bytes(text)?.try_into()?)
 }
 

@@ -26,6 +26,15 @@ pub enum Search {
     NoneFit(Vec<anyhow::Error>),
 }
 
+impl Search {
+    pub async fn obtain(self, data_dir: &Path) -> Result<PathBuf> {
+        match self {
+            Self::Found(runsc) => Ok(runsc),
+            Self::NoneFit(_) => download(data_dir).await,
+        }
+    }
+}
+
 /// It fails only for a binary that the user named.
 pub fn search(options: &HostOptions) -> Result<Search> {
     if let Some(named) = &options.runsc {
@@ -48,7 +57,7 @@ pub fn search(options: &HostOptions) -> Result<Search> {
     Ok(Search::NoneFit(unfit))
 }
 
-pub async fn download(data_dir: &Path) -> Result<PathBuf> {
+async fn download(data_dir: &Path) -> Result<PathBuf> {
     let url = format!(
         "https://storage.googleapis.com/gvisor/releases/release/{RELEASE}/{}/runsc",
         env::consts::ARCH

@@ -1,23 +1,36 @@
 //! The listeners' TLS: our own certificate or the operator's, and client certificates for those who have one.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
-use rustls::crypto::CryptoProvider;
+use hibernal_cluster::identity::{certified, provider};
+use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{RootCertStore, ServerConfig};
 
+use super::config::dialable;
+use super::security::TlsOptions;
+
+/// Agent Substrate's clients check the first two, whatever address they dial.
+const NAMES: [&str; 6] = [
+    "api.ate-system.svc",
+    "atenet-router.ate-system.svc",
+    "localhost",
+    "127.0.0.1",
+    "::1",
+    hibernal_api::hosts::LOCAL_CONSOLE,
+];
 /// Clients that ask for these, or for an address, trust the installation's CA.
 const OWN_DOMAINS: [&str; 2] = ["ate-system.svc", "localhost"];
 
 #[derive(Debug)]
 struct Certificates {
-    own: Arc<CertifiedKey>,
+    own: Arc<dyn ResolvesServerCert>,
     operators: Option<Renewed>,
 }
 
@@ -28,21 +41,39 @@ struct Renewed {
     loaded: Mutex<([Vec<u8>; 2], Arc<CertifiedKey>)>,
 }
 
-pub fn server_config(
-    own: &str,
-    operators: Option<[PathBuf; 2]>,
-    client_cas: Vec<CertificateDer<'static>>,
-) -> Result<Arc<ServerConfig>> {
-    let mut roots = RootCertStore::empty();
-    client_cas.into_iter().try_for_each(|ca| roots.add(ca)).context("cannot use a --client-ca-file")?;
-    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider())
-        .allow_unauthenticated()
-        .build()?;
-    let operators =
-        operators.map(Renewed::load).transpose().context("cannot use --tls-cert and --tls-key")?;
-    let certificates = Certificates { own: certified(own.as_bytes(), own.as_bytes())?, operators };
-    let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(config.with_client_cert_verifier(clients).with_cert_resolver(Arc::new(certificates))))
+impl TlsOptions {
+    /// The names for our own certificate, on listeners with these addresses.
+    pub fn server_names(&self, addresses: &[SocketAddr]) -> Vec<String> {
+        let mut names: Vec<_> = NAMES.into_iter().map(String::from).chain(self.tls_name.clone()).collect();
+        names.extend(addresses.iter().map(|address| dialable(*address).ip().to_string()));
+        names.extend(self.domain.iter().flat_map(|domain| [domain.clone(), format!("*.{domain}")]));
+        names
+    }
+
+    /// For listeners that users reach. `ca_file` is the installation's.
+    pub fn server_config(
+        &self,
+        own: Arc<dyn ResolvesServerCert>,
+        ca_file: &Path,
+    ) -> Result<Arc<ServerConfig>> {
+        let client_cas = read_certificates(&[&self.client_ca_file[..], &[ca_file.into()]].concat())?;
+        let mut roots = RootCertStore::empty();
+        client_cas.into_iter().try_for_each(|ca| roots.add(ca)).context("cannot use a --client-ca-file")?;
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider())
+            .allow_unauthenticated()
+            .build()?;
+        let operators =
+            self.tls_cert.clone().zip(self.tls_key.clone()).map(|files| Renewed::load(files.into()));
+        let operators = operators.transpose().context("cannot use --tls-cert and --tls-key")?;
+        let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let certificates = Arc::new(Certificates { own, operators });
+        Ok(Arc::new(config.with_client_cert_verifier(clients).with_cert_resolver(certificates)))
+    }
+}
+
+/// `pem` holds a key and its certificate.
+pub fn fixed(pem: &str) -> Result<Arc<dyn ResolvesServerCert>> {
+    Ok(Arc::new(SingleCertAndKey::from(certified(pem.as_bytes(), pem.as_bytes())?)))
 }
 
 pub fn read_certificates(files: &[PathBuf]) -> Result<Vec<CertificateDer<'static>>> {
@@ -58,7 +89,7 @@ pub fn read_certificates(files: &[PathBuf]) -> Result<Vec<CertificateDer<'static
 impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let is_own = hello.server_name().is_none_or(|name| OWN_DOMAINS.iter().any(|own| name.ends_with(own)));
-        Some(self.operators.as_ref().filter(|_| !is_own).map_or_else(|| self.own.clone(), Renewed::current))
+        self.operators.as_ref().filter(|_| !is_own).map(Renewed::current).or_else(|| self.own.resolve(hello))
     }
 }
 
@@ -85,13 +116,4 @@ impl Renewed {
 
 fn read_both([chain, key]: &[PathBuf; 2]) -> io::Result<[Vec<u8>; 2]> {
     Ok([fs::read(chain)?, fs::read(key)?])
-}
-
-fn certified(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>> {
-    let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
-    Ok(Arc::new(CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(key)?, &provider())?))
-}
-
-fn provider() -> Arc<CryptoProvider> {
-    rustls::crypto::aws_lc_rs::default_provider().into()
 }

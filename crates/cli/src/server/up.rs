@@ -1,123 +1,107 @@
 //! `up`: every role in one process.
 
-use std::convert::Infallible;
-use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use hibernal_api::node::Node;
+use hibernal_cluster::Doors;
 use hibernal_control::{Api, Control, Endpoint};
 use hibernal_egress::Egress;
-use hibernal_ingress::{Gateway, Listener};
+use hibernal_ingress::Gateway;
 use hibernal_node::LocalNode;
 use hibernal_store::Store;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
-use super::config::{Serving, Setup, dialable, egress_config, gateway_scheme, node_config};
-use super::credentials::{CA_FILE, TOKEN_FILE};
-use super::data_dir::{DataDir, Readers};
+use super::config::{
+    GatewaySockets, control_config, dialable, egress_config, front_end_configs, gateway_scheme,
+    ingress_config, node_config,
+};
+use super::credentials::Credentials;
+use super::data_dir::DataDir;
 use super::front_ends::FrontEnds;
 use super::options::UpOptions;
-use super::runsc::{self, Search};
-use super::{doctor, grpc};
-use crate::client::config::{ClientConfig, FILE_NAME};
+use super::process::{self, Signals, bind, for_tokio};
+use super::{doctor, grpc, runsc, tls};
+use crate::client::config::ClientConfig;
 
-const HEAP_PERIOD: Duration = Duration::from_secs(10);
-
-pub struct Sockets {
-    pub api: TcpListener,
-    pub gateway: TcpListener,
-    pub connect: Option<TcpListener>,
+/// What the listeners need.
+struct Serving {
+    api: TcpListener,
+    gateway: GatewaySockets,
+    tls: Arc<rustls::ServerConfig>,
+    credentials: Credentials,
 }
 
 pub fn run(options: UpOptions) -> Result<()> {
-    hibernal_kernel::heap::keep_little();
     // What can fail for a plain reason comes first, so that it leaves nothing behind.
     doctor::require_fit_host()?;
     let found = runsc::search(&options.host)?;
-    let runtime = tokio::runtime::Runtime::new()?;
-    let exporter =
-        runtime.block_on(async { hibernal_telemetry::start(options.log_format, options.log_level) })?;
-    let sockets = Sockets {
-        api: bind(options.api_addr, "--api-addr")?,
-        gateway: bind(options.gateway_addr, "--gateway-addr")?,
-        connect: options.connect_addr.map(|address| bind(address, "--connect-addr")).transpose()?,
-    };
-    // `runsc` makes mount points under it, which every user in a sandbox must be able to enter.
-    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    let dir = DataDir::claim(&options.host.data_dir)?;
-    hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
+    process::run(&options.log, async {
+        let api = bind(options.control.api_addr, "--api-addr")?;
+        let gateway = GatewaySockets::bind(&options.gateway)?;
+        let dir = DataDir::claim(&options.host.data_dir)?;
+        hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
+        let runsc = found.obtain(&dir.path).await?;
 
-    let result = runtime.block_on(async {
-        let runsc = match found {
-            Search::Found(runsc) => runsc,
-            Search::NoneFit(_) => runsc::download(&dir.path).await?,
-        };
-        let setup = Setup::load(&options, &sockets, &dir)?;
-        let egress = Egress::start(egress_config(&options, &sockets)?)?;
+        let credentials = Credentials::make(&dir)?;
+        let mut names = options.tls.server_names(&[api.local_addr()?, gateway.address]);
+        names.extend(options.control.access.issuer.host().map(String::from));
+        let own = tls::fixed(&credentials.for_server(names)?)?;
+        let tls = options.tls.server_config(own, &credentials.ca_file())?;
+        let storage = options.control.storage.clone().map_or_else(|| dir.default_storage(), Ok)?;
+        let reached_at = (gateway_scheme(&options.tls, gateway.address), gateway.address);
+        let mut config = control_config(&options.control, &options.tls, &credentials, storage, reached_at)?;
+        config.worker_labels = options.node.worker_label.iter().cloned().collect();
+
+        let control_ports = gateway.ports()?.into_iter().chain([api.local_addr()?.port()]).collect();
+        let egress = Egress::start(egress_config(&options.node, control_ports)?)?;
         let store = Store::open(&dir.database()?).await.context("cannot open the database")?;
-        let node = LocalNode::start(node_config(&options, &dir, runsc.clone(), egress.clone())).await?;
+        let node = node_config(&options.node, &options.requests, &dir, runsc.clone(), egress.clone());
+        let node = LocalNode::start(node).await?;
         let served = async {
-            let control = Control::start(setup.control, store, node.clone()).await;
-            let api = Arc::new(Api(control.context("cannot start the control plane")?));
-            egress.obey(api.clone())?;
-            serve(&options, sockets, &dir, runsc, setup.serving, api, node.clone()).await
+            let control = Control::start(config, store, node.clone()).await;
+            let control = Arc::new(Api(control.context("cannot start the control plane")?));
+            egress.obey(control.clone())?;
+            let serving = Serving { api, gateway, tls, credentials };
+            serve(&options, &dir, runsc, serving, control, node.clone()).await
         };
         let served = served.await;
         node.close().await;
         served
-    });
-    drop(exporter);
-    // An import may still be waiting for its client.
-    runtime.shutdown_background();
-    result
+    })
 }
 
 async fn serve(
     options: &UpOptions,
-    sockets: Sockets,
     dir: &DataDir,
     runsc: PathBuf,
-    Serving { tls, e2b, console }: Serving,
+    Serving { api, gateway: sockets, tls, credentials }: Serving,
     control: Arc<Api>,
     node: Arc<LocalNode>,
 ) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (api_address, gateway_address) = (sockets.api.local_addr()?, sockets.gateway.local_addr()?);
-    let scheme = gateway_scheme(options, gateway_address);
-    let gateway_tls = (scheme == "https").then(|| tls.clone());
-    let mut listeners = vec![Listener { socket: sockets.gateway, tls: gateway_tls, connect_only: false }];
-    if let Some(socket) = sockets.connect {
-        tracing::info!("CONNECT is served on {}", socket.local_addr()?);
-        listeners.push(Listener { socket, tls: Some(tls.clone()), connect_only: true });
-    }
+    let mut signals = Signals::new()?;
+    let (api_address, gateway_address) = (api.local_addr()?, sockets.address);
+    let scheme = gateway_scheme(&options.tls, gateway_address);
+    let listeners = sockets.listeners(scheme, &tls)?;
     let endpoint = Endpoint::new(Api::clone(&control)).await;
+    let (e2b, console) =
+        front_end_configs(&options.gateway, &options.tls, gateway_address, credentials.token.clone());
     let front_ends = FrontEnds::new(endpoint.clone(), e2b, console)?;
     let config = hibernal_ingress::Config {
-        park_budget: options.parked_request_budget,
-        park_max: options.parked_request_max,
-        domain: options.security.domain.clone(),
         front_end: Some(front_ends.clone()),
         events: Some(front_ends.clone()),
-        ..Default::default()
+        ..ingress_config(&options.requests, options.tls.domain.clone())
     };
     let gateway = Gateway::start(listeners, config, node.clone(), control.clone(), control.clone())?;
 
-    sockets.api.set_nonblocking(true)?;
-    let api = grpc::serve(tokio::net::TcpListener::from_std(sockets.api)?, &tls, endpoint);
+    let doors = Doors { users: Some(grpc::for_users(&tls, endpoint)), members: None };
+    let api = doors.serve(for_tokio(api)?, CancellationToken::new());
 
-    let client = ClientConfig {
-        api: dialable(api_address).to_string(),
-        gateway: format!("{scheme}://{}", dialable(gateway_address)),
-        ca_file: dir.path.join(CA_FILE),
-        token_file: dir.path.join(TOKEN_FILE),
-        runsc,
-        ..Default::default()
-    };
-    let file = dir.write(FILE_NAME, &(serde_json::to_string_pretty(&client)? + "\n"), Readers::Operator)?;
+    let client = credentials.client(api_address, format!("{scheme}://{}", dialable(gateway_address)));
+    let client = ClientConfig { runsc, ..client };
+    let file = dir.publish(&client)?;
     tracing::info!("the console is at {}; `hibernal console` signs you in", front_ends.console.url());
     tracing::info!(
         "ready: API on {}, gateway on {}, settings in {}",
@@ -127,15 +111,13 @@ async fn serve(
     );
 
     tokio::select! {
-        never = api => match never {},
-        never = keep_heap_small() => match never {},
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = api => {}
+        () = signals.stop() => {}
     }
     tracing::info!("stopping: suspending every running actor");
     dir.withdraw();
     front_ends.console.stop();
-    gateway.shutdown(options.drain_timeout).await;
+    gateway.shutdown(options.requests.drain_timeout).await;
     control.0.shutdown().await;
     let left = node.instances().len();
     ensure!(
@@ -143,20 +125,4 @@ async fn serve(
         "{left} actors could not be suspended and are still running; the next `up` adopts them"
     );
     Ok(())
-}
-
-async fn keep_heap_small() -> Infallible {
-    loop {
-        tokio::time::sleep(HEAP_PERIOD).await;
-        hibernal_sandbox::blocking(hibernal_kernel::heap::release_unused).await;
-    }
-}
-
-fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => {
-            anyhow!("{address} is already in use; stop what listens there, or choose another {flag}")
-        }
-        _ => anyhow!("cannot listen on {address}: {error}; choose another {flag}"),
-    })
 }
