@@ -43,6 +43,12 @@ pub struct ActorRecord {
     pub launch_key: String,
     #[prost(bytes, tag = "11")]
     pub launch_hash: Vec<u8>,
+    /// As its node was told at its wake.
+    #[prost(bool, tag = "12")]
+    pub fails_over: bool,
+    /// The last few workers that it ran on, which hold its logs.
+    #[prost(string, repeated, tag = "13")]
+    pub visited: Vec<String>,
 }
 
 impl ActorRecord {
@@ -92,6 +98,7 @@ impl ActorRecord {
             checkpoint_every: own.checkpoint_every.or(template.checkpoint_every),
             keep_snapshots: either(own.keep_snapshots, template.keep_snapshots).max(1),
             on_crash: either(own.on_crash, template.on_crash),
+            on_node_loss: either(own.on_node_loss, template.on_node_loss),
         }
     }
 
@@ -116,7 +123,7 @@ impl ActorRecord {
         Some(SystemTime::try_from(self.metadata().update_time?).ok()? + delay)
     }
 
-    fn worker(&self) -> Option<&String> {
+    pub fn worker(&self) -> Option<&String> {
         Some(&self.actor.status.as_ref()?.worker_assignment.as_ref()?.worker.as_ref()?.name)
     }
 }
@@ -133,7 +140,7 @@ impl Record for ActorRecord {
             Some(self.state().as_str_name().into()),
             Some(self.template_uid.clone()),
             self.worker().cloned(),
-            self.snapshots().iter().any(|snapshot| !snapshot.is_durable()).then(String::new),
+            self.snapshots().iter().rfind(|snapshot| !snapshot.is_durable()).map(|it| it.worker.clone()),
             self.due().into_iter().chain(self.next_alarm().and_then(ate::Alarm::due)).min().map(sortable),
             Some(self.launch_key.clone()).filter(|key| !key.is_empty()),
         ]

@@ -1,75 +1,138 @@
-//! Opening the database, and the form of a record in it.
+//! Opening either database, and running statements on whichever it is.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use prost::Message;
-use sqlx::SqlitePool;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use tokio::sync::watch;
 
 use crate::Error;
-
-/// Each brings the database to the format version that is its position, counted from 1.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("schema-1.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
-const READERS: u32 = 4;
+use crate::postgres::{Postgres, Session};
+use crate::sql::{Reader, Row, Statement};
+use crate::sqlite::{self, Sqlite};
 
 #[derive(Clone)]
 pub struct Store {
-    /// One connection, so that writers queue here and never poll SQLite's lock.
-    pub(crate) writer: SqlitePool,
-    pub(crate) readers: SqlitePool,
-    pub(crate) written: tokio::sync::watch::Sender<()>,
+    pub(crate) database: Arc<Database>,
+    pub(crate) written: watch::Sender<()>,
+    /// Where the last batch of garbage ended, unless it was the end of all.
+    pub(crate) garbage_cursor: Arc<Mutex<String>>,
+}
+
+pub enum Database {
+    Sqlite(Sqlite),
+    Postgres(Postgres),
 }
 
 impl Store {
+    /// SQLite.
     pub async fn open(file: &Path) -> Result<Self, Error> {
-        let options = SqliteConnectOptions::new()
-            .filename(file)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full);
-        let pool = |size| {
-            let pool = SqlitePoolOptions::new().max_connections(size).min_connections(1);
-            pool.test_before_acquire(false)
-                .idle_timeout(None)
-                .max_lifetime(None)
-                .connect_with(options.clone())
-        };
-        let writer = pool(1).await?;
-        migrate(&writer).await?;
-        Ok(Self { writer, readers: pool(READERS).await?, written: Default::default() })
+        Ok(Self::on(Database::Sqlite(Sqlite::open(file).await?), Default::default()))
+    }
+
+    /// PostgreSQL. It does not wait for a server that is [`Error::Unavailable`].
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        let written = watch::Sender::default();
+        Ok(Self::on(Database::Postgres(Postgres::connect(url, written.clone()).await?), written))
+    }
+
+    pub(crate) fn on(database: Database, written: watch::Sender<()>) -> Self {
+        Self { database: Arc::new(database), written, garbage_cursor: Default::default() }
     }
 
     pub async fn close(&self) {
-        self.readers.close().await;
-        self.writer.close().await;
+        match &*self.database {
+            Database::Sqlite(sqlite) => sqlite.close().await,
+            Database::Postgres(postgres) => postgres.close().await,
+        }
+    }
+
+    pub(crate) fn postgres(&self) -> Option<&Postgres> {
+        match &*self.database {
+            Database::Sqlite(_) => None,
+            Database::Postgres(postgres) => Some(postgres),
+        }
+    }
+
+    pub(crate) async fn read(&self, statement: Statement, reader: Reader<'_>) -> Result<(), Error> {
+        match &*self.database {
+            Database::Sqlite(sqlite) => sqlite.read(&statement, reader).await,
+            Database::Postgres(postgres) => postgres.pool.run(&statement, reader).await.map(drop),
+        }
+    }
+
+    pub(crate) async fn rows(&self, statement: Statement) -> Result<Vec<Row>, Error> {
+        let mut rows = Vec::new();
+        let mut keep = |row| {
+            rows.push(row);
+            true
+        };
+        self.read(statement, &mut keep).await?;
+        Ok(rows)
+    }
+
+    pub(crate) async fn records<R: Message + Default>(&self, statement: Statement) -> Result<Vec<R>, Error> {
+        self.rows(statement).await?.into_iter().map(|row| row.record(0)).collect()
+    }
+
+    pub(crate) async fn texts(&self, statement: Statement) -> Result<Vec<String>, Error> {
+        self.rows(statement).await?.into_iter().map(|row| row.text(0)).collect()
+    }
+
+    pub(crate) async fn integer(&self, statement: Statement) -> Result<i64, Error> {
+        self.rows(statement).await?.pop().ok_or(sqlx::Error::RowNotFound)?.integer(0)
+    }
+
+    /// Returns whether it wrote a row.
+    pub(crate) async fn write(&self, statement: Statement) -> Result<bool, Error> {
+        let rows = match &*self.database {
+            Database::Sqlite(sqlite) => sqlite.write(&statement).await?,
+            Database::Postgres(postgres) => postgres.pool.run(&statement, &mut |_| true).await?,
+        };
+        Ok(rows > 0)
+    }
+
+    /// Makes all of these writes, or none. None may count on reading what another wrote, but constraints
+    /// and triggers see all that came before.
+    ///
+    /// The guard is a write `RETURNING` an integer, which this returns. If it finds no row, all is stale.
+    pub(crate) async fn transact(&self, guard: Option<Statement>, rest: &[Statement]) -> Result<i64, Error> {
+        match &*self.database {
+            _ if guard.is_none() && rest.is_empty() => Ok(0),
+            Database::Sqlite(sqlite) => sqlite.transact(guard.as_ref(), rest).await,
+            Database::Postgres(postgres) => postgres.transact(guard.as_ref(), rest).await,
+        }
+    }
+
+    /// For more writes than fit in memory.
+    pub(crate) async fn begin(&self) -> Result<Transaction<'_>, Error> {
+        Ok(match &*self.database {
+            Database::Sqlite(sqlite) => Transaction::Sqlite(sqlite.writer.begin().await?),
+            Database::Postgres(postgres) => Transaction::Postgres(postgres.pool.begin().await?),
+        })
     }
 }
 
-async fn migrate(pool: &SqlitePool) -> Result<(), Error> {
-    let mut transaction = pool.begin().await?;
-    sqlx::query("CREATE TABLE IF NOT EXISTS format (version BIGINT PRIMARY KEY)")
-        .execute(&mut *transaction)
-        .await?;
-    let found: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM format")
-        .fetch_one(&mut *transaction)
-        .await?;
-    let pending = MIGRATIONS.get(found as usize..).ok_or(Error::TooNew(found))?;
-    for (migration, version) in pending.iter().zip(found + 1..) {
-        sqlx::raw_sql(*migration).execute(&mut *transaction).await?;
-        sqlx::query("INSERT INTO format VALUES ($1)").bind(version).execute(&mut *transaction).await?;
+/// Dropping it undoes it.
+pub enum Transaction<'a> {
+    Sqlite(sqlx::Transaction<'static, sqlx::Sqlite>),
+    Postgres(Session<'a>),
+}
+
+impl Transaction<'_> {
+    pub async fn write(&mut self, statement: &Statement) -> Result<(), Error> {
+        match self {
+            Self::Sqlite(transaction) => drop(sqlite::query(statement).execute(&mut **transaction).await?),
+            Self::Postgres(session) => drop(session.run(statement, &mut |_| true).await?),
+        }
+        Ok(())
     }
-    Ok(transaction.commit().await?)
-}
 
-pub(crate) fn seal(record: &impl Message) -> Vec<u8> {
-    let message = record.encode_to_vec();
-    [&crc32fast::hash(&message).to_le_bytes()[..], &message].concat()
-}
-
-pub(crate) fn unseal<R: Message + Default>(body: &[u8]) -> Result<R, Error> {
-    body.split_first_chunk()
-        .filter(|(checksum, message)| crc32fast::hash(message).to_le_bytes() == **checksum)
-        .and_then(|(_, message)| R::decode(message).ok())
-        .ok_or(Error::Damaged(std::any::type_name::<R>()))
+    pub async fn commit(self) -> Result<(), Error> {
+        match self {
+            Self::Sqlite(transaction) => Ok(transaction.commit().await?),
+            Self::Postgres(session) => session.commit().await,
+        }
+    }
 }

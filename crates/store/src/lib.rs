@@ -1,16 +1,22 @@
-//! Records and transactions.
+//! Records and transactions, on SQLite or PostgreSQL.
 //!
 //! Every write is one synced transaction that names the version it replaces, so a stale writer loses.
 //! The same transaction drops each snapshot that loses its last holder, and lists as garbage the objects
 //! that only it needed: nothing is collected before its successor is on record, and nothing is forgotten.
 
 mod actor;
+mod copy;
 mod database;
 mod journal;
+mod leases;
+mod postgres;
 mod read;
 mod records;
+mod schema;
 mod security;
 mod snapshots;
+mod sql;
+mod sqlite;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -18,10 +24,13 @@ mod write;
 pub use actor::ActorRecord;
 pub use database::Store;
 pub use journal::Changes;
+pub use leases::Lease;
+pub use postgres::{Claim, Notice};
 pub use read::{Page, Scope};
 pub use records::{Record, TemplateRecord, TemplateState};
-pub use security::{KeyPoolRecord, Sealed, Sealing, SecretRecord, TokenRecord};
-pub use snapshots::{NewSnapshot, SnapshotRecord};
+pub use security::{KeyPoolRecord, MemberRecord, Sealed, Sealing, SecretRecord, TokenRecord};
+pub use snapshots::{GARBAGE_BATCH, NewSnapshot, SnapshotRecord};
+use sqlx::postgres::PgDatabaseError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,15 +45,37 @@ pub enum Error {
     Damaged(&'static str),
     #[error("the database has format version {0}, which is newer than this Hibernal; upgrade it")]
     TooNew(i64),
+    /// If it was a write, it may or may not have been made.
+    #[error("the database is unavailable: {0}")]
+    Unavailable(String),
+    #[error(
+        "the database's URL must be like postgres://USER:PASSWORD@HOST/NAME, with any / ? # in the password percent-encoded: {0}"
+    )]
+    BadUrl(String),
     #[error("{0}")]
     Database(sqlx::Error),
 }
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        match error.as_database_error() {
-            Some(cause) if cause.is_unique_violation() => Self::Exists,
-            Some(cause) if cause.is_foreign_key_violation() => Self::Dangling,
+        let Some(cause) = error.as_database_error() else {
+            return match error {
+                sqlx::Error::Io(cause) => Self::Unavailable(cause.to_string()),
+                sqlx::Error::Protocol(cause) => Self::Unavailable(cause),
+                other => Self::Database(other),
+            };
+        };
+        match cause.try_downcast_ref().map_or("", PgDatabaseError::code) {
+            _ if cause.is_unique_violation() => Self::Exists,
+            _ if cause.is_foreign_key_violation() => Self::Dangling,
+            // From the function `or_stale`.
+            "HB001" => Self::Stale,
+            // It is full, has become a standby, or has ended an idle transaction.
+            "53300" | "25006" | "25P03" => Self::Unavailable(cause.message().into()),
+            // The connection failed, or the server is starting, stopping or out of time.
+            code if code.starts_with("08") || code.starts_with("57") => {
+                Self::Unavailable(cause.message().into())
+            }
             _ => Self::Database(error),
         }
     }

@@ -1,13 +1,11 @@
-//! Queries. Only table and column names from this crate are ever formatted into their text.
+//! Queries.
 
 use std::time::SystemTime;
 
-use futures::TryStreamExt;
 use hibernal_api::ate::{ActorState, ObjectRef};
-use sqlx::AssertSqlSafe;
 
 use crate::actor::sortable;
-use crate::database::unseal;
+use crate::sql::{Row, Statement, sql};
 use crate::{ActorRecord, Error, Record, Sealing, Store, TemplateRecord, TemplateState, TokenRecord};
 
 /// Keeps a page under the 4 MiB that gRPC clients accept by default.
@@ -72,30 +70,31 @@ impl Store {
             }
         };
         let text = format!("SELECT body FROM {} WHERE {filter} ORDER BY atespace, name LIMIT $3", R::TABLE);
-        let mut query = sqlx::query_scalar::<_, Vec<u8>>(AssertSqlSafe(text));
-        query = query.bind(first).bind(&after.name).bind(most as i64 + 1);
-        if let Some(value) = value {
-            query = query.bind(value);
-        }
-        let mut bodies = query.fetch(&self.readers);
-        let (mut records, mut bytes) = (Vec::new(), 0);
-        while let Some(body) = bodies.try_next().await? {
-            bytes += body.len();
-            if records.len() == most || (bytes > PAGE_BYTES && !records.is_empty()) {
-                return Ok(Page { records, has_more: true });
-            }
-            records.push(unseal(&body)?);
-        }
-        Ok(Page { records, has_more: false })
+        let mut statement = sql!(text, first, &after.name, most as i64 + 1);
+        statement.values.extend(value.map(Into::into));
+        let (mut rows, mut bytes, mut has_more) = (Vec::new(), 0, false);
+        let mut keep = |row: Row| {
+            bytes += row.bytes(0).map_or(0, <[u8]>::len);
+            has_more = rows.len() == most || (bytes > PAGE_BYTES && !rows.is_empty());
+            rows.extend((!has_more).then_some(row));
+            !has_more
+        };
+        self.read(statement, &mut keep).await?;
+        Ok(Page { records: rows.iter().map(|row| row.record(0)).collect::<Result<_, _>>()?, has_more })
     }
 
     pub async fn actors_in(&self, state: ActorState) -> Result<Vec<ActorRecord>, Error> {
-        self.select("state = $1", &[state.as_str_name()]).await
+        self.select(&in_state(state), &[]).await
     }
 
     pub async fn count_actors_in(&self, state: ActorState) -> Result<i64, Error> {
-        let query = sqlx::query_scalar("SELECT COUNT(*) FROM actors WHERE state = $1");
-        Ok(query.bind(state.as_str_name()).fetch_one(&self.readers).await?)
+        let text = if state == ActorState::Suspended && self.postgres().is_some() {
+            let all = "SELECT COALESCE(SUM(actors), 0)::bigint FROM tallies";
+            format!("SELECT ({all}) - COUNT(*) FROM actors WHERE state <> '{}'", state.as_str_name())
+        } else {
+            format!("SELECT COUNT(*) FROM actors WHERE {}", in_state(state))
+        };
+        self.integer(sql!(text)).await
     }
 
     pub async fn actors_on(&self, worker: &str) -> Result<Vec<ActorRecord>, Error> {
@@ -104,6 +103,11 @@ impl Store {
 
     pub async fn actors_uploading(&self) -> Result<Vec<ActorRecord>, Error> {
         self.select("uploading IS NOT NULL", &[]).await
+    }
+
+    /// Those whose newest snapshot that is not in storage is on this worker.
+    pub async fn actors_uploading_from(&self, worker: &str) -> Result<Vec<ActorRecord>, Error> {
+        self.select("uploading = $1", &[worker]).await
     }
 
     /// The first few whose alarm has come, or that are not running and whose policy has something to do.
@@ -124,10 +128,15 @@ impl Store {
 
     /// Without those of golden builds, which are named after their templates.
     pub async fn count_actors(&self, atespace: &str) -> Result<i64, Error> {
-        let text = "SELECT COUNT(*) FROM actors WHERE atespace = $1 AND (name <> template_uid \
-            OR template_uid NOT IN (SELECT uid FROM templates WHERE state = $2))";
-        let query = sqlx::query_scalar(text);
-        Ok(query.bind(atespace).bind(TemplateState::Building.name()).fetch_one(&self.readers).await?)
+        let all = match self.postgres() {
+            Some(_) => "SELECT COALESCE(SUM(actors), 0)::bigint FROM tallies",
+            None => "SELECT COUNT(*) FROM actors",
+        };
+        let text = format!(
+            "SELECT ({all} WHERE atespace = $1) - COUNT(*) FROM templates WHERE state = $2 \
+             AND uid = (SELECT template_uid FROM actors WHERE atespace = $1 AND name = templates.uid)"
+        );
+        self.integer(sql!(text, atespace, TemplateState::Building.name())).await
     }
 
     pub async fn expired_tokens(&self, now: SystemTime) -> Result<Vec<TokenRecord>, Error> {
@@ -155,10 +164,13 @@ impl Store {
         Ok(found.into_iter().filter(|template| template.is_for_image).collect())
     }
 
-    async fn select<R: Record>(&self, filter: &'static str, values: &[&str]) -> Result<Vec<R>, Error> {
-        let text = format!("SELECT body FROM {} WHERE {filter}", R::TABLE);
-        let query = sqlx::query_scalar::<_, Vec<u8>>(AssertSqlSafe(text));
-        let query = values.iter().fold(query, |query, value| query.bind(*value));
-        query.fetch_all(&self.readers).await?.iter().map(|body| unseal(body)).collect()
+    async fn select<R: Record>(&self, filter: &str, values: &[&str]) -> Result<Vec<R>, Error> {
+        let text = format!("SELECT body FROM {} WHERE {filter}", R::TABLE).into();
+        self.records(Statement { text, values: values.iter().map(|value| (*value).into()).collect() }).await
     }
+}
+
+/// Spelled out, so that PostgreSQL can tell that its partial index applies.
+fn in_state(state: ActorState) -> String {
+    format!("state = '{}'", state.as_str_name())
 }

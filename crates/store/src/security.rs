@@ -1,4 +1,4 @@
-//! The records of policies, secrets, tokens and signing keys.
+//! The records of policies, secrets, tokens, signing keys and members.
 
 use std::time::SystemTime;
 
@@ -116,4 +116,19 @@ impl Record for TokenRecord {
     fn columns(&self) -> Vec<Option<String>> {
         vec![Some(self.token.user.clone()), self.expiry().map(sortable)]
     }
+}
+
+/// A cluster's member, or a token to join with. It is global, and the control plane gives `body` its form.
+#[derive(Clone, PartialEq, Message)]
+pub struct MemberRecord {
+    #[prost(message, optional, tag = "1")]
+    pub metadata: Option<ResourceMetadata>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub body: Vec<u8>,
+}
+
+impl Record for MemberRecord {
+    const TABLE: &'static str = "members";
+    const NOUN: &'static str = "member";
+    metadata_at!(metadata);
 }

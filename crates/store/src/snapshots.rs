@@ -1,10 +1,12 @@
 //! Snapshots: their wrapped keys, who holds them, and which objects they need.
 
 use prost::Message;
-use sqlx::SqliteConnection;
 
-use crate::database::{seal, unseal};
+use crate::sql::{ROWS_AT_ONCE, Statement, inserts, places, seal, sql};
 use crate::{Error, Store};
+
+/// The most that [`Store::garbage`] gives at once.
+pub const GARBAGE_BATCH: usize = 1024;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct SnapshotRecord {
@@ -32,120 +34,96 @@ pub struct NewSnapshot {
 }
 
 impl NewSnapshot {
-    pub(crate) async fn insert(&self, transaction: &mut SqliteConnection) -> Result<(), Error> {
-        let SnapshotRecord { uuid, key_id, .. } = &self.record;
-        let insert = sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6)");
-        let insert = insert.bind(uuid).bind(&self.template_uid).bind(key_id);
-        let insert = insert.bind(self.runtimes.first()).bind(self.runtimes.get(1)).bind(seal(&self.record));
-        insert.execute(&mut *transaction).await?;
-        for uri in &self.objects {
-            sqlx::query("INSERT INTO objects VALUES ($1, $2)")
-                .bind(uuid)
-                .bind(uri)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        for (uri, bytes) in &self.new_objects {
-            let insert = sqlx::query("INSERT INTO object_sizes VALUES ($1, $2, $3)");
-            insert
-                .bind(uri)
-                .bind(&self.record.atespace)
-                .bind(bytes.cast_signed())
-                .execute(&mut *transaction)
-                .await?;
-        }
-        Ok(())
+    pub(crate) fn inserts(&self) -> Vec<Statement> {
+        let SnapshotRecord { uuid, atespace, key_id, .. } = &self.record;
+        let (runsc, guest) = (self.runtimes.first().cloned(), self.runtimes.get(1).cloned());
+        let text = "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6)";
+        let snapshot = sql!(text, uuid, self.template_uid.clone(), key_id, runsc, guest, seal(&self.record));
+        let objects = self.objects.iter().map(|uri| vec![uuid.into(), uri.into()]);
+        let sizes = self.new_objects.iter();
+        let sizes = sizes.map(|(uri, bytes)| vec![uri.into(), atespace.into(), bytes.cast_signed().into()]);
+        [snapshot]
+            .into_iter()
+            .chain(inserts("objects", objects))
+            .chain(inserts("object_sizes", sizes))
+            .collect()
     }
-}
-
-pub(crate) async fn move_holds(
-    transaction: &mut SqliteConnection,
-    holder: &str,
-    old: &[&str],
-    new: &[&str],
-) -> Result<(), Error> {
-    for uuid in new.iter().filter(|uuid| !old.contains(uuid)) {
-        sqlx::query("INSERT INTO holds VALUES ($1, $2)")
-            .bind(*uuid)
-            .bind(holder)
-            .execute(&mut *transaction)
-            .await?;
-    }
-    for uuid in old.iter().filter(|uuid| !new.contains(uuid)) {
-        let release = sqlx::query("DELETE FROM holds WHERE snapshot_uid = $1 AND holder_uid = $2");
-        release.bind(*uuid).bind(holder).execute(&mut *transaction).await?;
-        let mut run =
-            async |text: &'static str| sqlx::query(text).bind(*uuid).execute(&mut *transaction).await;
-        let unheld = "DELETE FROM snapshots WHERE uid = $1 AND NOT EXISTS (SELECT 1 FROM holds WHERE snapshot_uid = $1)";
-        if run(unheld).await?.rows_affected() > 0 {
-            run("INSERT INTO garbage SELECT uri FROM objects own WHERE snapshot_uid = $1 AND NOT EXISTS \
-                 (SELECT 1 FROM objects WHERE uri = own.uri AND snapshot_uid <> $1) ON CONFLICT DO NOTHING")
-            .await?;
-            run("DELETE FROM object_sizes WHERE uri IN \
-                 (SELECT uri FROM objects JOIN garbage USING (uri) WHERE snapshot_uid = $1)")
-            .await?;
-            run("DELETE FROM objects WHERE snapshot_uid = $1").await?;
-        }
-    }
-    Ok(())
 }
 
 impl Store {
     pub async fn snapshot(&self, uuid: &str) -> Result<Option<SnapshotRecord>, Error> {
-        let query = sqlx::query_scalar::<_, Vec<u8>>("SELECT body FROM snapshots WHERE uid = $1");
-        query.bind(uuid).fetch_optional(&self.readers).await?.map(|body| unseal(&body)).transpose()
+        Ok(self.records(sql!("SELECT body FROM snapshots WHERE uid = $1", uuid)).await?.pop())
     }
 
     pub async fn objects_of(&self, uuid: &str) -> Result<Vec<String>, Error> {
-        let query = sqlx::query_scalar("SELECT uri FROM objects WHERE snapshot_uid = $1");
-        Ok(query.bind(uuid).fetch_all(&self.readers).await?)
+        self.texts(sql!("SELECT uri FROM objects WHERE snapshot_uid = $1", uuid)).await
     }
 
     pub async fn count_snapshots_needing(&self, runtime: &str) -> Result<i64, Error> {
-        let query = sqlx::query_scalar("SELECT COUNT(*) FROM snapshots WHERE runsc = $1 OR guest = $1");
-        Ok(query.bind(runtime).fetch_one(&self.readers).await?)
+        self.integer(sql!("SELECT COUNT(*) FROM snapshots WHERE runsc = $1 OR guest = $1", runtime)).await
     }
 
     pub async fn stored_bytes(&self, atespace: &str) -> Result<i64, Error> {
-        let query =
-            sqlx::query_scalar("SELECT COALESCE(SUM(bytes), 0) FROM object_sizes WHERE atespace = $1");
-        Ok(query.bind(atespace).fetch_one(&self.readers).await?)
+        let table = if self.postgres().is_some() { "tallies" } else { "object_sizes" };
+        let text = format!("SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM {table} WHERE atespace = $1");
+        self.integer(sql!(text, atespace)).await
     }
 
     /// The master keys that anything is wrapped with.
     pub async fn key_ids(&self) -> Result<Vec<String>, Error> {
-        let text = "SELECT key_id FROM snapshots UNION SELECT key_id FROM secrets UNION SELECT key_id FROM key_pools";
-        Ok(sqlx::query_scalar(text).fetch_all(&self.readers).await?)
+        let of_snapshots = match self.postgres() {
+            // It skips through the index from one key to the next.
+            Some(_) => {
+                "WITH RECURSIVE used (id) AS (SELECT MIN(key_id) FROM snapshots UNION ALL \
+                 SELECT (SELECT MIN(key_id) FROM snapshots WHERE key_id > id) FROM used WHERE id IS NOT NULL) \
+                 SELECT id FROM used WHERE id IS NOT NULL"
+            }
+            None => "SELECT key_id FROM snapshots",
+        };
+        let of_others = "SELECT key_id FROM secrets UNION SELECT key_id FROM key_pools";
+        self.texts(sql!(format!("{of_snapshots} UNION {of_others}"))).await
     }
 
     /// The first few that are wrapped with another master key.
     pub async fn snapshots_not_under(&self, key_id: &str) -> Result<Vec<SnapshotRecord>, Error> {
-        let query =
-            sqlx::query_scalar::<_, Vec<u8>>("SELECT body FROM snapshots WHERE key_id <> $1 LIMIT 512");
-        query.bind(key_id).fetch_all(&self.readers).await?.iter().map(|body| unseal(body)).collect()
+        // An index does not serve `<>`.
+        let text = "SELECT body FROM snapshots WHERE key_id < $1 \
+            UNION ALL SELECT body FROM snapshots WHERE key_id > $1 LIMIT 512";
+        self.records(sql!(text, key_id)).await
     }
 
     pub async fn rewrap(&self, records: &[SnapshotRecord]) -> Result<(), Error> {
-        let mut transaction = self.writer.begin().await?;
-        for record in records {
-            let update = sqlx::query("UPDATE snapshots SET key_id = $2, body = $3 WHERE uid = $1");
-            update
-                .bind(&record.uuid)
-                .bind(&record.key_id)
-                .bind(seal(record))
-                .execute(&mut *transaction)
-                .await?;
-        }
-        Ok(transaction.commit().await?)
+        let text = "UPDATE snapshots SET key_id = $2, body = $3 WHERE uid = $1";
+        let updates = Vec::from_iter(records.iter().map(|it| sql!(text, &it.uuid, &it.key_id, seal(it))));
+        self.transact(None, &updates).await.map(drop)
     }
 
+    /// A full batch is followed by what comes after it, so that objects that cannot be removed hold up no others.
     pub async fn garbage(&self) -> Result<Vec<String>, Error> {
-        Ok(sqlx::query_scalar("SELECT uri FROM garbage").fetch_all(&self.readers).await?)
+        let batch = |side: &str, cursor: &str, most: usize| {
+            let text = format!("SELECT uri FROM garbage WHERE uri {side} $1 ORDER BY uri LIMIT $2");
+            self.texts(sql!(text, cursor, most as i64))
+        };
+        let cursor = self.garbage_cursor.lock().clone();
+        let mut uris = batch(">", &cursor, GARBAGE_BATCH).await?;
+        if uris.len() < GARBAGE_BATCH && !cursor.is_empty() {
+            uris.extend(batch("<=", &cursor, GARBAGE_BATCH - uris.len()).await?);
+        }
+        *self.garbage_cursor.lock() = uris.get(GARBAGE_BATCH - 1).cloned().unwrap_or_default();
+        Ok(uris)
     }
 
     /// Call it once the object is gone.
     pub async fn forget_garbage(&self, uri: &str) -> Result<(), Error> {
-        sqlx::query("DELETE FROM garbage WHERE uri = $1").bind(uri).execute(&self.writer).await?;
-        Ok(())
+        self.forget_all_garbage(&[uri.to_owned()]).await
+    }
+
+    /// In one commit.
+    pub async fn forget_all_garbage(&self, uris: &[String]) -> Result<(), Error> {
+        let forget = |uris: &[String]| Statement {
+            text: format!("DELETE FROM garbage WHERE uri IN ({})", places(0, uris.len())).into(),
+            values: uris.iter().map(Into::into).collect(),
+        };
+        self.transact(None, &Vec::from_iter(uris.chunks(ROWS_AT_ONCE).map(forget))).await.map(drop)
     }
 }

@@ -2,15 +2,8 @@
 
 use std::time::SystemTime;
 
-use sqlx::query::Query;
-use sqlx::sqlite::SqliteArguments;
-use sqlx::{AssertSqlSafe, Sqlite, SqliteConnection};
-
-use crate::database::seal;
-use crate::snapshots::move_holds;
+use crate::sql::{Statement, Value, inserts, seal, sql};
 use crate::{Error, NewSnapshot, Record, Store};
-
-type Statement = Query<'static, Sqlite, SqliteArguments>;
 
 const COMMON_COLUMNS: [&str; 5] = ["uid", "version", "atespace", "name", "body"];
 
@@ -26,11 +19,10 @@ impl Store {
         first: &mut [A],
         second: &mut [B],
     ) -> Result<(), Error> {
-        let mut transaction = self.writer.begin().await?;
-        insert(&mut transaction, first).await?;
-        insert(&mut transaction, second).await?;
-        transaction.commit().await?;
-        self.written.send_replace(());
+        let mut statements = creations(first);
+        statements.extend(creations(second));
+        self.transact(None, &statements).await?;
+        self.note_write();
         Ok(())
     }
 
@@ -47,78 +39,79 @@ impl Store {
         metadata.version += 1;
         metadata.update_time = Some(SystemTime::now().into());
 
-        let changes: Vec<_> =
-            columns::<R>().skip(1).map(|(name, place)| format!("{name} = {place}")).collect();
-        let text =
-            format!("UPDATE {} SET {} WHERE uid = $1 AND version = $2 - 1", R::TABLE, changes.join(", "));
-        self.replace(with_columns(text, &new), old, added, held(&new)).await?;
-        self.written.send_replace(());
+        let changes = columns::<R>().zip(1..).skip(1).map(|(name, place)| format!("{name} = ${place}"));
+        let changes = Vec::from_iter(changes).join(", ");
+        let text = format!("UPDATE {} SET {changes} WHERE uid = $1 AND version = $2 - 1", R::TABLE);
+        let statement = Statement { text: text.into(), values: values(&new) };
+        self.replace(statement, &old.metadata().uid, added, &held(old), &held(&new)).await?;
         Ok(new)
     }
 
     pub async fn delete<R: Record>(&self, old: &R) -> Result<(), Error> {
-        let text = format!("DELETE FROM {} WHERE uid = $1 AND version = $2", R::TABLE);
+        let (uid, version) = (&old.metadata().uid, old.metadata().version);
         let statement =
-            sqlx::query(AssertSqlSafe(text)).bind(&old.metadata().uid).bind(old.metadata().version);
-        self.replace(statement, old, None, Vec::new()).await?;
-        self.written.send_replace(());
-        Ok(())
+            sql!(format!("DELETE FROM {} WHERE uid = $1 AND version = $2", R::TABLE), uid, version);
+        self.replace(statement, uid, None, &held(old), &[]).await
     }
 
     async fn replace(
         &self,
-        statement: Statement,
-        old: &impl Record,
+        mut statement: Statement,
+        holder: &str,
         added: Option<&NewSnapshot>,
-        now_held: Vec<&str>,
+        once_held: &[&str],
+        now_held: &[&str],
     ) -> Result<(), Error> {
-        let changed = |rows| if rows == 1 { Ok(()) } else { Err(Error::Stale) };
-        // A wake moves no hold, and should not pay for two more round trips.
-        if held(old) == now_held {
-            return changed(statement.execute(&self.writer).await?.rows_affected());
+        // A wake moves no hold, and should not pay for a longer transaction.
+        if once_held == now_held {
+            self.write(statement).await?.then_some(()).ok_or(Error::Stale)?;
+        } else {
+            let mut rest = added.map(NewSnapshot::inserts).unwrap_or_default();
+            let gained = now_held.iter().filter(|uuid| !once_held.contains(uuid));
+            rest.extend(inserts("holds", gained.map(|uuid| vec![(*uuid).into(), holder.into()])));
+            // The trigger `hold_released` does the rest.
+            let release = "DELETE FROM holds WHERE snapshot_uid = $1 AND holder_uid = $2";
+            let mut lost = Vec::from_iter(once_held.iter().filter(|uuid| !now_held.contains(uuid)));
+            // Writers that lock in one order do not deadlock.
+            lost.sort();
+            rest.extend(lost.into_iter().map(|uuid| sql!(release, *uuid, holder)));
+            statement.text += " RETURNING version";
+            self.transact(Some(statement), &rest).await?;
         }
-        let mut transaction = self.writer.begin().await?;
-        changed(statement.execute(&mut *transaction).await?.rows_affected())?;
-        if let Some(added) = added {
-            added.insert(&mut transaction).await?;
-        }
-        move_holds(&mut transaction, &old.metadata().uid, &held(old), &now_held).await?;
-        Ok(transaction.commit().await?)
+        self.note_write();
+        Ok(())
     }
 }
 
-async fn insert<R: Record>(transaction: &mut SqliteConnection, records: &mut [R]) -> Result<(), Error> {
-    let (names, places): (Vec<_>, Vec<_>) = columns::<R>().unzip();
-    let text = format!("INSERT INTO {} ({}) VALUES ({})", R::TABLE, names.join(", "), places.join(", "));
-    for record in records {
+fn creations<R: Record>(records: &mut [R]) -> Vec<Statement> {
+    let mut holds = Vec::new();
+    for record in &mut *records {
         let metadata = record.metadata_mut();
         metadata.uid = uuid::Uuid::new_v4().to_string();
         metadata.version = 1;
         metadata.create_time = Some(SystemTime::now().into());
         metadata.update_time = metadata.create_time;
-        with_columns(text.clone(), record).execute(&mut *transaction).await?;
-        move_holds(transaction, &record.metadata().uid, &[], &held(record)).await?;
+        holds.extend(held(record).into_iter().map(|uuid| vec![uuid.into(), (&record.metadata().uid).into()]));
     }
-    Ok(())
+    let target = format!("{} ({})", R::TABLE, Vec::from_iter(columns::<R>()).join(", "));
+    let mut statements = inserts(&target, Vec::from_iter(records.iter().map(values)));
+    statements.extend(inserts("holds", holds));
+    statements
 }
 
 fn held(record: &impl Record) -> Vec<&str> {
     record.held_snapshots().into_iter().map(|snapshot| snapshot.uuid.as_str()).collect()
 }
 
-/// Each column's name and placeholder.
-fn columns<R: Record>() -> impl Iterator<Item = (&'static str, String)> {
-    COMMON_COLUMNS.iter().chain(R::COLUMNS).zip(1..).map(|(name, place)| (*name, format!("${place}")))
+fn columns<R: Record>() -> impl Iterator<Item = &'static str> {
+    COMMON_COLUMNS.iter().chain(R::COLUMNS).copied()
 }
 
-fn with_columns(text: String, record: &impl Record) -> Statement {
+/// In the order of [`columns`].
+fn values(record: &impl Record) -> Vec<Value> {
     let metadata = record.metadata();
-    let listed = Some(metadata).filter(|_| record.is_listed());
-    let statement = sqlx::query(AssertSqlSafe(text))
-        .bind(&metadata.uid)
-        .bind(metadata.version)
-        .bind(listed.map(|metadata| &metadata.atespace))
-        .bind(listed.map(|metadata| &metadata.name))
-        .bind(seal(record));
-    record.columns().into_iter().fold(statement, Query::bind)
+    let listed = |text: &String| record.is_listed().then(|| text.clone()).into();
+    let (atespace, name) = (listed(&metadata.atespace), listed(&metadata.name));
+    let common = [(&metadata.uid).into(), metadata.version.into(), atespace, name, seal(record)];
+    common.into_iter().chain(record.columns().into_iter().map(Value::Text)).collect()
 }
