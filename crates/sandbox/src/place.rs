@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 use std::{fs, io};
 
 use crate::blocking;
@@ -10,6 +11,7 @@ use crate::cgroup::Cgroup;
 use crate::mounts::{self, Mounts};
 
 pub(crate) const NOTE: &str = "note";
+const REMOVALS: usize = 500;
 
 /// The two things that all of a sandbox hangs from.
 #[derive(Clone)]
@@ -27,7 +29,17 @@ impl Place {
                 tracing::warn!("{error:#}");
             }
             mounts::unpin(&self.dir);
-            match fs::remove_dir_all(&self.dir) {
+            // A `runsc` command is outside the cgroup, and may write here until its own kill lands.
+            let remove = || fs::remove_dir_all(&self.dir);
+            let mut removed = remove();
+            for _ in 0..REMOVALS {
+                if !removed.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::DirectoryNotEmpty) {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(10));
+                removed = remove();
+            }
+            match removed {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
                     tracing::warn!("cannot remove {}: {error}", self.dir.display());
                 }

@@ -308,8 +308,10 @@ impl Sandbox {
     /// Returns once every process is gone. It never fails, and may be repeated.
     pub async fn destroy(&self) {
         self.hang_up();
-        if let Some(restoring) = self.restoring.lock().take() {
+        let restoring = self.restoring.lock().take();
+        if let Some(restoring) = restoring {
             restoring.abort();
+            let _ = restoring.await;
         }
         self.place.clone().clear().await;
         let mounts = self.mounts.lock().take();
