@@ -1,13 +1,15 @@
 //! Creating, showing and updating actors. Their states are `lifecycle`'s.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::future::join_all;
 use hibernal_api::ate::{
     Actor, ActorState, ActorTemplate, Container, EgressPolicy, ListActorsRequest, ListActorsResponse,
-    ObjectRef, Snapshot,
+    ObjectRef, Snapshot, Tier,
 };
 use hibernal_api::fidelity::Ceiling;
-use hibernal_api::node::Introduction;
+use hibernal_api::node::{Glance, Introduction};
 use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use tonic::Status;
 
@@ -15,7 +17,7 @@ use crate::errors::{OnRecord, Result, check_guards, immutable, wrong_state};
 use crate::locks::Taker;
 use crate::paging::within;
 use crate::quotas::Demand;
-use crate::{Control, alarms, history, lifecycle};
+use crate::{Control, alarms, fleet, history, lifecycle};
 
 impl Control {
     pub(crate) async fn create_actor(&self, actor: Actor) -> Result<ActorRecord> {
@@ -52,22 +54,37 @@ impl Control {
         };
         records.retain(|it| atespace.is_empty() || it.metadata().atespace == atespace);
         records.retain(|it| selector.as_ref().is_none_or(|selector| selector.matches(&it.actor.labels)));
-        Ok(ListActorsResponse {
-            actors: records.into_iter().map(|it| self.show_actor(it)).collect(),
-            next_page_token,
-        })
+        Ok(ListActorsResponse { actors: self.show_actors(records).await, next_page_token })
     }
 
-    /// With what only its node knows.
-    pub(crate) fn show_actor(&self, mut record: ActorRecord) -> Actor {
-        if let Ok(id) = lifecycle::id(&record) {
-            let tier = self.node.tier(&id, record.snapshot().map(Snapshot::uri));
-            let status = record.status_mut();
-            status.set_tier(tier);
-            status.upload_error = self.uploads.error(&id.uid);
-            status.holds = self.node.instance(&id).map(|instance| instance.holds).unwrap_or_default();
+    pub(crate) async fn show_actor(&self, record: ActorRecord) -> Actor {
+        self.show_actors(vec![record]).await.remove(0)
+    }
+
+    /// With what only their nodes know, from those that answer.
+    pub(crate) async fn show_actors(&self, mut records: Vec<ActorRecord>) -> Vec<Actor> {
+        let mut by_worker: HashMap<String, Vec<&mut ActorRecord>> = HashMap::new();
+        for record in &mut records {
+            by_worker.entry(fleet::home(record).into()).or_default().push(record);
         }
-        record.actor
+        join_all(by_worker.into_iter().map(|(worker, records)| self.glance_at(worker, records))).await;
+        records.into_iter().map(|record| record.actor).collect()
+    }
+
+    async fn glance_at(&self, worker: String, records: Vec<&mut ActorRecord>) {
+        let of = |it: &ActorRecord| Ok((lifecycle::id(it)?, it.snapshot().map(|it| it.uri().to_owned())));
+        let asked: Result<_> = records.iter().map(|record| of(record)).collect();
+        let glances = self.fleet.ask(&worker, 0, |node| async move { node.glance(asked?).await }).await;
+        let mut glances = glances.into_iter().flatten();
+        for record in records {
+            let is_stored = record.worker().is_none() && record.snapshot().is_some_and(Snapshot::is_durable);
+            let tier = if is_stored { Tier::Remote } else { Tier::Unspecified };
+            let glance = glances.next().unwrap_or(Glance { tier, holds: Vec::new() });
+            let upload_error = self.uploads.error(&record.metadata().uid);
+            let status = record.status_mut();
+            status.set_tier(glance.tier);
+            (status.holds, status.upload_error) = (glance.holds, upload_error);
+        }
     }
 
     pub(crate) async fn update_actor(self: &Arc<Self>, given: Actor) -> Result<ActorRecord> {
@@ -99,11 +116,11 @@ impl Control {
         });
         let updated = updated.await?;
         self.access.actors_epoch.end();
-        let is_news = (&actor.actor.labels, &actor.actor.parameters)
-            != (&updated.actor.labels, &updated.actor.parameters);
+        let [before, now] = [&actor, &updated].map(|it| introduction(it, it.wake_generation()));
+        let is_news =
+            (&before.labels, &before.parameters, before.policy) != (&now.labels, &now.parameters, now.policy);
         if is_news && updated.state() == ActorState::Running {
-            self.node
-                .introduce(&lifecycle::id(&updated)?, &introduction(&updated, updated.wake_generation()))?;
+            self.host(&updated).await?.introduce(&lifecycle::id(&updated)?, &now).await?;
         }
         Ok(updated)
     }
@@ -162,6 +179,7 @@ pub fn introduction(actor: &ActorRecord, generation: i64) -> Introduction {
         generation,
         labels: actor.actor.labels.clone(),
         parameters: actor.actor.parameters.clone(),
+        policy: actor.policy(),
     }
 }
 

@@ -66,8 +66,12 @@ impl Control {
     }
 
     async fn start_command(&self, actor: &ActorRecord, alarm: &Alarm) -> Result<()> {
-        let key = lifecycle::id(actor)?.key;
-        let Some(pass) = self.node.admit(&key).filter(|_| !alarm.command.is_empty()) else { return Ok(()) };
+        if alarm.command.is_empty() {
+            return Ok(());
+        }
+        let Some(visit) = self.host(actor).await?.visit(&lifecycle::id(actor)?.key).await? else {
+            return Ok(());
+        };
         let (argv, tag) =
             (alarm.command.iter().cloned().map(Into::into).collect(), format!("alarm-{}", alarm.name));
         let request = ExecRequest {
@@ -79,8 +83,7 @@ impl Control {
         let request = request.encode_to_vec();
         let call =
             GuestCall { container: String::new(), method: "Exec", request, input: None, span: Span::Brief };
-        let started =
-            timeout(START_TIMEOUT, async { self.node.call(&key, pass, call).await?.try_next().await });
+        let started = timeout(START_TIMEOUT, async { visit.call(call).await?.try_next().await });
         started.await.map_err(|_| Status::deadline_exceeded("its guest did not answer"))?.map(drop)
     }
 

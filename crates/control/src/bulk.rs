@@ -18,6 +18,8 @@ use crate::paging::within;
 use crate::{Control, actors, history, saves_at_once};
 
 const PAGE_SIZE: i32 = 1000;
+/// How many one call keeps busy.
+const MOST_WORKERS: usize = 64;
 
 impl Control {
     /// In an atespace, or in all if that is empty.
@@ -54,9 +56,11 @@ impl Control {
                 let operation = control.operations.spawn(operation.instrument(call));
                 let outcome = operation.await.map_err(|_| crate::errors::panicked());
                 Ok(match outcome.flatten() {
-                    Ok(record) => {
-                        ActorResult { index, actor: Some(control.show_actor(record)), ..Default::default() }
-                    }
+                    Ok(record) => ActorResult {
+                        index,
+                        actor: Some(control.show_actor(record).await),
+                        ..Default::default()
+                    },
                     Err(failure) => ActorResult {
                         index,
                         actor: Some(Actor { metadata: Some(named(&name)), ..Default::default() }),
@@ -66,7 +70,9 @@ impl Control {
                 })
             }
         });
-        self.until_stopping(results.buffer_unordered(saves_at_once()))
+        self.until_stopping(
+            results.buffer_unordered(saves_at_once() * self.fleet.live().len().clamp(1, MOST_WORKERS)),
+        )
     }
 
     pub(crate) fn delete_actors(self: Arc<Self>, request: DeleteActorsRequest) -> BoxStream<ActorResult> {

@@ -35,7 +35,7 @@ impl Control {
             (ActorState::Suspended, _) => actor,
             (ActorState::Running, Some(most)) => {
                 self.reserve(&actor.metadata().atespace, Demand::Storage).await?;
-                self.save(&actor, false, most, |_| ()).await?
+                self.save(&actor, false, most, |_, _| ()).await?
             }
             _ => return Err(wrong_state(&actor, "suspend it first, or fork it")),
         };
@@ -112,7 +112,7 @@ impl Control {
         let demand = Demand::Actors(names.len() as i64);
         self.reserve(&source.atespace, demand).await?;
         let actor = match actor.state() {
-            ActorState::Running => self.save(&actor, false, SnapshotFidelity::Unspecified, |_| ()).await?,
+            ActorState::Running => self.save(&actor, false, SnapshotFidelity::Unspecified, |_, _| ()).await?,
             ActorState::Suspended => actor,
             _ => return Err(wrong_state(&actor, "try again")),
         };
@@ -136,7 +136,7 @@ impl Control {
         }?;
         let shown = names.iter().take(NAMES_LOGGED).map(|it| it.name.as_str());
         let shown = Vec::from_iter(shown.chain((names.len() > NAMES_LOGGED).then_some("and more")));
-        self.node.tell(&crate::lifecycle::id(&actor)?, &format!("forked into {}", shown.join(", ")));
+        self.tell(&actor, &format!("forked into {}", shown.join(", "))).await;
         Ok(clones)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use hibernal_api::node::Place;
+use hibernal_api::node::Node;
 use hibernal_store::{Record, TemplateRecord};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -57,41 +57,56 @@ impl Control {
         loop {
             if let Ok(templates) = self.store.all::<TemplateRecord>().await {
                 let in_use = templates.iter().flat_map(|record| record.template.image_references());
-                self.node.trim_images(in_use.map(String::from).collect()).await;
+                let in_use = &in_use.map(String::from).collect::<Vec<_>>();
+                let trimmed =
+                    self.fleet.each(|node| async move { node.trim_images(in_use.clone()).await }).await;
+                for error in trimmed.into_iter().filter_map(Result::err) {
+                    tracing::warn!("cannot trim an image cache: {}", error.message());
+                }
             }
             let _ = tokio::time::timeout(IMAGE_PERIOD, self.collector.images_changed.notified()).await;
         }
     }
 
-    async fn sweep(&self) -> Result<()> {
+    async fn sweep(self: &Arc<Self>) -> Result<()> {
         for template in self.store.unused_templates().await.or_internal()? {
             // This fails if an actor that was being created has just come to need it.
             if self.store.delete(&template).await.is_ok() {
-                let (node, uid) = (self.node.clone(), template.metadata().uid.clone());
-                let _ = self.operations.spawn(async move { node.cool(&uid).await }).await;
+                let (control, uid) = (self.clone(), template.metadata().uid.clone());
+                let _ = self.operations.spawn(async move { control.cool(&uid).await }).await;
                 self.collector.images_changed.notify_one();
             }
         }
-        let out_of_reach = Mutex::new(HashSet::new());
-        let garbage = self.store.garbage().await.or_internal()?;
-        stream::iter(garbage).for_each_concurrent(AT_ONCE, |uri| self.remove(uri, &out_of_reach)).await;
-        Ok(())
+        let _turn = self.locks.turn("garbage".into()).await?;
+        loop {
+            let garbage = &self.store.garbage().await.or_internal()?;
+            if garbage.is_empty() {
+                return Ok(());
+            }
+            // First, so that no upload puts one back, and no node's disk fills while storage is away.
+            self.fleet.each(|node| async move { node.forget(garbage).await }).await;
+            let (node, out_of_reach) = (self.any_node().await?, Mutex::new(HashSet::new()));
+            let removals = stream::iter(garbage.clone()).map(|uri| self.remove(&*node, uri, &out_of_reach));
+            if removals.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.contains(&false) {
+                return Ok(());
+            }
+        }
     }
 
-    async fn remove(&self, uri: String, out_of_reach: &Mutex<HashSet<String>>) {
+    /// Says whether it is gone.
+    async fn remove(&self, node: &dyn Node, uri: String, out_of_reach: &Mutex<HashSet<String>>) -> bool {
         let location = uri.rsplit_once("/atespaces/").unwrap_or_default().0;
         if out_of_reach.lock().contains(location) {
-            // The node's disk must not fill while storage is away.
-            return drop(self.node.remove_stored(&uri, Place::Node).await);
+            return false;
         }
         let remove = async {
-            self.node.remove_stored(&uri, Place::NodeAndStorage).await?;
+            node.remove_stored(&uri).await?;
             self.store.forget_garbage(&uri).await.or_internal()
         };
-        if let Err(error) = remove.await
-            && (error.code() != Code::Unavailable || out_of_reach.lock().insert(location.to_owned()))
-        {
+        let Err(error) = remove.await else { return true };
+        if error.code() != Code::Unavailable || out_of_reach.lock().insert(location.to_owned()) {
             tracing::warn!("cannot remove {uri}: {}", error.message());
         }
+        false
     }
 }

@@ -28,6 +28,9 @@ impl<T> OnRecord<T> for std::result::Result<T, Error> {
 
     fn or_internal(self) -> Result<T> {
         self.map_err(|error| {
+            if let Error::Unavailable(..) = error {
+                return Status::unavailable(format!("the database is out of reach: {error}"));
+            }
             tracing::error!("the database failed: {error}");
             Status::internal(format!("the database failed: {error}"))
         })

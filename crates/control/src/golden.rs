@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
 use hibernal_api::ate::{self, Progress, SnapshotFidelity};
-use hibernal_api::node::{ActorId, Origin, Stop, Template};
+use hibernal_api::node::{ActorId, Instance, Node, Origin, Stop, Template};
 use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -40,6 +40,12 @@ impl Build {
 
     async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         self.cancel.run_until_cancelled(work).await.ok_or_else(errors::stopping)
+    }
+
+    /// Whether it was a node or the database that failed, and not the template.
+    fn may_pass(&self, failure: &Status) -> bool {
+        let is_passing = matches!(failure.code(), Code::Unavailable | Code::Aborted);
+        is_passing && !self.cancel.is_cancelled() && self.progress().phase != "pulling"
     }
 
     /// `Reason: detail`, where the reason is the phase that it failed in.
@@ -87,20 +93,29 @@ impl Control {
     }
 
     async fn build(self: &Arc<Self>, uid: &str, build: &Build) -> Result<()> {
+        let name = templates::golden_name(&self.template(uid).await?);
+        let _lock = match self.locks.take(&lifecycle::key(&name)?, Taker::Sweep).await {
+            // Another replica is at it.
+            Err(busy) if busy.code() == Code::Aborted => return Ok(()),
+            lock => lock?,
+        };
         let template = self.template(uid).await?;
         if template.state() != TemplateState::Building {
             return Ok(());
         }
-        let name = templates::golden_name(&template);
-        let _lock = self.locks.take(&lifecycle::key(&name)?, Taker::Waiter).await?;
         self.remove_golden_actor(&name).await?;
         self.remove_golden_tag(&template).await?;
         let built = self.make_golden(&template, build).await;
         if built.is_err() {
-            self.node.cool(uid).await;
+            self.cool(uid).await;
         }
         self.remove_golden_actor(&name).await?;
         self.collector.images_changed.notify_one();
+        if let Err(failure) = &built
+            && build.may_pass(failure)
+        {
+            return Err(failure.clone());
+        }
 
         let template = self.template(uid).await?;
         let finished = self.update(&template, |template| {
@@ -128,36 +143,33 @@ impl Control {
         template: &TemplateRecord,
         build: &Build,
     ) -> Result<(ate::Snapshot, SystemTime)> {
-        let report = |progress| *build.progress.lock() = progress;
-        for reference in template.template.image_references() {
-            build.unless_cancelled(self.node.pull_image(reference, &report)).await??;
-        }
+        let worker = self.pull_for(template, build).await?;
         build.enter("starting");
-        let actor = self.start_golden_actor(template, build).await?;
-        let id = lifecycle::id(&actor)?;
+        let actor = self.start_golden_actor(template, worker, build).await?;
+        let (id, node) = (lifecycle::id(&actor)?, self.host(&actor).await?);
         if template.template.containers.iter().any(|it| it.wakeup_probe.is_none() && !it.guest_only) {
             build.enter("warming");
             for _ in 0..WARM_UP.as_millis() / PATIENCE.as_millis() {
                 build.unless_cancelled(tokio::time::sleep(PATIENCE)).await?;
-                self.check_alive(&id)?;
+                check_alive(&*node, &id).await?;
             }
         }
         let time = SystemTime::now();
 
         build.enter("snapshotting");
         let capture = self.capture(&actor, template, true, SnapshotFidelity::Unspecified).await;
-        let capture = self.check_alive(&id).and(capture)?;
+        let capture = check_alive(&*node, &id).await.and(capture)?;
         self.record_capture(template, &capture, |it| it.candidate = Some(capture.snapshot.clone())).await?;
-        self.node.stop(&id, Stop::Discard).await;
+        node.stop(&id, Stop::Discard).await?;
 
         build.enter("verifying");
         let with_golden =
             Template { golden: Some(capture.reference.clone()), ..self.for_node(template).await? };
-        self.node.verify_golden(&with_golden, &build.cancel).await?;
+        node.verify_golden(&with_golden, &build.cancel).await?;
 
         build.enter("uploading");
-        while let Err(failure) = build.unless_cancelled(self.node.upload(&capture.reference)).await? {
-            if failure.code() != Code::Unavailable {
+        while let Err(failure) = build.unless_cancelled(node.upload(&capture.reference)).await? {
+            if failure.code() != Code::Unavailable || node.glance(Vec::new()).await.is_err() {
                 return Err(failure);
             }
             build.enter(&format!("uploading: {}", failure.message()));
@@ -169,7 +181,35 @@ impl Control {
         Ok((golden, time))
     }
 
-    async fn start_golden_actor(&self, template: &TemplateRecord, build: &Build) -> Result<ActorRecord> {
+    /// Returns the worker that has the images.
+    async fn pull_for(&self, template: &TemplateRecord, build: &Build) -> Result<String> {
+        let report = |progress| *build.progress.lock() = progress;
+        loop {
+            if let Ok(member) = self.any_member(self.fleet.suited_to(template).collect()).await {
+                build.enter("pulling");
+                let node = self.fleet.node(&member, 0);
+                let pull = async {
+                    for reference in template.template.image_references() {
+                        node.pull_image(reference, &report).await?;
+                    }
+                    Ok(member.name().to_owned())
+                };
+                let pulled = build.unless_cancelled(pull).await?;
+                if pulled.is_ok() || self.fleet.answers(&member).await {
+                    return pulled;
+                }
+            }
+            build.enter("waiting: no worker answers");
+            build.unless_cancelled(tokio::time::sleep(PATIENCE)).await?;
+        }
+    }
+
+    async fn start_golden_actor(
+        &self,
+        template: &TemplateRecord,
+        worker: String,
+        build: &Build,
+    ) -> Result<ActorRecord> {
         let name = templates::golden_name(template);
         let metadata = clones::named(&name);
         let actor = ate::Actor {
@@ -181,11 +221,12 @@ impl Control {
             .create(ActorRecord {
                 is_golden: true,
                 template_policy: None,
+                visited: vec![worker],
                 ..actors::new_actor(actor, template)
             })
             .await?;
         loop {
-            match self.wake(&actor, template, Origin::GoldenBuild, build.cancel.clone()).await {
+            match self.wake(actor, template, Origin::GoldenBuild, build.cancel.clone()).await {
                 Err(full) if full.code() == Code::ResourceExhausted => {
                     build.enter(&format!("waiting: {}", full.message()));
                     build.unless_cancelled(tokio::time::sleep(PATIENCE)).await?;
@@ -196,17 +237,18 @@ impl Control {
         }
     }
 
-    fn check_alive(&self, actor: &ActorId) -> Result<()> {
-        match self.node.instance(actor).and_then(|instance| instance.crash) {
-            Some(crash) => Err(Status::internal(with_last_lines(&crash))),
-            None => Ok(()),
-        }
-    }
-
     async fn remove_golden_actor(&self, name: &ate::ObjectRef) -> Result<()> {
         match self.find::<ActorRecord>(name).await? {
             Some(actor) if actor.is_golden => self.remove_actor(&actor).await.map(drop),
             _ => Ok(()),
         }
+    }
+}
+
+async fn check_alive(node: &dyn Node, actor: &ActorId) -> Result<()> {
+    match node.instance(actor).await? {
+        Some(Instance { crash: Some(crash), .. }) => Err(Status::internal(with_last_lines(&crash))),
+        Some(_) => Ok(()),
+        None => Err(Status::unavailable("its sandbox is gone")),
     }
 }

@@ -8,10 +8,9 @@ use futures::{StreamExt, stream};
 use hibernal_api::ate::{ActorState, EgressPolicy, Tag};
 use hibernal_api::hibernal::{ActorResult, LaunchActorRequest};
 use hibernal_api::node::NeverFits;
-use hibernal_api::weak_map::WeakMap;
 use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use prost::Message;
-use tokio::sync::{Mutex, Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::codegen::BoxStream;
@@ -29,8 +28,6 @@ const VACATING: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct Launches {
-    /// By atespace and idempotency key.
-    turns: WeakMap<(String, String), Mutex<()>>,
     pub vacancy: Notify,
 }
 
@@ -62,13 +59,12 @@ impl Control {
     ) -> Result<ActorRecord> {
         let atespace = request.actor.as_ref().and_then(|it| it.metadata.clone()).unwrap_or_default().atespace;
         let key = &request.idempotency_key;
-        let turn = (!key.is_empty())
-            .then(|| self.launches.turns.get_or((atespace.clone(), key.clone()), Mutex::default));
-        let (_turn, earlier) = match &turn {
-            Some(turn) => {
-                (Some(turn.lock().await), self.store.actor_launched_with(&atespace, key).await.or_internal()?)
-            }
-            None => (None, None),
+        let (_turn, earlier) = match key.as_str() {
+            "" => (None, None),
+            key => (
+                Some(self.locks.turn(format!("launch/{atespace}/{key}")).await?),
+                self.store.actor_launched_with(&atespace, key).await.or_internal()?,
+            ),
         };
         let actor = match earlier {
             Some(earlier) if earlier.launch_hash != fingerprint(&request) => {
@@ -109,8 +105,9 @@ impl Control {
         let template: TemplateRecord = match (&request.image, &actor.actor_template) {
             (Some(image), _) => {
                 let digest = batch.digests.lock().entry(image.reference.clone()).or_default().clone();
-                let pull =
-                    async || self.node.pull_image(&image.reference, &|_| ()).await.map(|it| it.reference);
+                let pull = async || {
+                    self.any_node().await?.pull_image(&image.reference, &|_| ()).await.map(|it| it.reference)
+                };
                 self.template_for_image(&metadata.atespace, image, digest.get_or_try_init(pull).await?)
                     .await?
             }
@@ -138,7 +135,7 @@ impl Control {
         let Some(caller) = &batch.patience else { return attempt().await };
         loop {
             let vacancy = self.launches.vacancy.notified();
-            if !self.node.is_short_of_memory() {
+            if !self.fleet.is_short_of_memory() {
                 match attempt().await {
                     Err(full) if full.code() == Code::ResourceExhausted && !NeverFits::is_on(&full) => {}
                     outcome => return outcome,

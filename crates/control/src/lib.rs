@@ -16,6 +16,7 @@ mod collector;
 mod egress;
 mod errors;
 mod figures;
+mod fleet;
 mod golden;
 mod history;
 mod identity;
@@ -32,7 +33,6 @@ mod settings;
 mod templates;
 mod upkeep;
 mod uploads;
-mod workers;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -40,7 +40,6 @@ use std::time::Duration;
 
 use hibernal_api::admit::Gates;
 use hibernal_api::ate::{ObjectRef, Quota};
-use hibernal_api::node::Node;
 use hibernal_store::{Record, Store};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -53,6 +52,8 @@ pub use crate::access::{AccessConfig, JwtProviders};
 pub use crate::api::{Api, Endpoint};
 pub use crate::egress::Providers;
 use crate::errors::{OnRecord, Result};
+pub use crate::fleet::Nodes;
+pub use crate::keys::KeyFile;
 use crate::locks::Locks;
 
 /// The longest that a caller waits. The operation itself goes on.
@@ -77,7 +78,7 @@ pub struct Config {
 pub struct Control {
     config: Config,
     store: Store,
-    node: Arc<dyn Node>,
+    fleet: fleet::Fleet,
     keys: keys::Keys,
     access: access::Access,
     epochs: egress::Epochs,
@@ -99,44 +100,53 @@ pub struct Control {
 }
 
 impl Control {
-    /// Returns once whatever an earlier server left unfinished is settled.
-    pub async fn start(config: Config, store: Store, node: Arc<dyn Node>) -> Result<Arc<Self>> {
+    /// With a node of its own, it returns once whatever an earlier server left unfinished is settled.
+    pub async fn start(config: Config, store: Store, nodes: Nodes) -> Result<Arc<Self>> {
+        let lease = if let Nodes::Cluster { lease, .. } = nodes { Some(lease) } else { None };
         let control = Arc::new(Self {
             keys: keys::Keys::load(config.key_file.clone(), &store).await?,
             access: access::Access::new(),
             epochs: Default::default(),
             signers: Default::default(),
             quotas: quotas::Quotas::new(),
-            policies: policies::Policies::new(),
+            policies: Default::default(),
             uploads: Default::default(),
             launches: Default::default(),
             audiences: Default::default(),
             wakes: Default::default(),
             stopped: CancellationToken::new(),
             config,
+            locks: Locks::new(store.clone()),
             store,
-            node,
-            locks: Locks::default(),
+            fleet: fleet::Fleet::new(nodes),
             builds: Mutex::default(),
             build_ended: Notify::new(),
             collector: Default::default(),
             stopping: CancellationToken::new(),
             operations: TaskTracker::new(),
         });
+        match control.fleet.own() {
+            Some(node) => control.register_own(&**node).await?,
+            None => control.survey().await?,
+        }
         control.load_signers().await?;
-        control.register_worker().await?;
-        control.recover().await?;
-        control.start_upkeep();
+        if control.fleet.own().is_some() {
+            control.adopt_own().await?;
+            control.catch_up().await?;
+        }
+        control.start_upkeep(lease);
         Ok(control)
     }
 
-    /// Ends the operations under way, and then suspends every running actor.
+    /// Ends the operations under way, and then suspends the actors of its own node, if it has one.
     pub async fn shutdown(self: &Arc<Self>) {
         self.stopping.cancel();
         self.operations.close();
         self.operations.wait().await;
-        self.suspend_all().await;
-        self.upload_all().await;
+        if let Some(node) = self.fleet.own() {
+            self.suspend_all(node.instances().await.unwrap_or_default()).await;
+            self.upload_all().await;
+        }
         self.collect_briefly().await;
         self.stopped.cancel();
         self.store.close().await;

@@ -1,19 +1,31 @@
 //! Who may change an actor. Callers exclude each other by one lock, and everyone takes a second, so
-//! that housekeeping delays a caller and never turns one away.
+//! that housekeeping delays a caller and never turns one away. Replicas exclude each other through the
+//! database, and wait for each other. A replica can lose that lock unawares, so safety rests on versions.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hibernal_api::names::ActorKey;
 use hibernal_api::weak_map::WeakMap;
+use hibernal_store::{Claim, Store};
 use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::time::timeout;
 use tonic::Status;
 
-use crate::errors::Result;
+use crate::errors::{OnRecord, Result};
+
+const CALL_WAITS: Duration = Duration::from_secs(10);
 
 pub struct Lock {
+    _claim: Claim,
     _record: OwnedMutexGuard<()>,
     _caller: Option<OwnedMutexGuard<()>>,
     _slot: Arc<Slot>,
+}
+
+pub struct Turn {
+    _claim: Claim,
+    _here: OwnedMutexGuard<()>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,26 +45,46 @@ struct Slot {
     record: Arc<Mutex<()>>,
 }
 
-#[derive(Default)]
-pub struct Locks(WeakMap<ActorKey, Slot>);
+pub struct Locks {
+    store: Store,
+    actors: WeakMap<ActorKey, Slot>,
+    turns: WeakMap<String, Mutex<()>>,
+}
 
 impl Locks {
-    pub fn is_taken(&self, actor: &ActorKey) -> bool {
-        Arc::strong_count(&self.0.get_or(actor.clone(), Slot::default)) > 1
+    pub fn new(store: Store) -> Self {
+        Self { store, actors: WeakMap::default(), turns: WeakMap::default() }
     }
 
     pub async fn take(&self, actor: &ActorKey, taker: Taker) -> Result<Lock> {
-        let slot = self.0.get_or(actor.clone(), Slot::default);
-        let busy = |_| Status::aborted(format!("another operation on actor {actor} is under way; try again"));
+        let slot = self.actors.get_or(actor.clone(), Slot::default);
+        let busy = || Status::aborted(format!("another operation on actor {actor} is under way; try again"));
         let caller = match taker {
-            Taker::Call => Some(slot.caller.clone().try_lock_owned().map_err(busy)?),
+            Taker::Call => Some(slot.caller.clone().try_lock_owned().map_err(|_| busy())?),
             Taker::Waiter => Some(slot.caller.clone().lock_owned().await),
             Taker::Housekeeping | Taker::Sweep => None,
         };
         let record = match taker {
-            Taker::Sweep => slot.record.clone().try_lock_owned().map_err(busy)?,
+            Taker::Sweep => slot.record.clone().try_lock_owned().map_err(|_| busy())?,
             _ => slot.record.clone().lock_owned().await,
         };
-        Ok(Lock { _record: record, _caller: caller, _slot: slot })
+        let name = format!("actor/{actor}");
+        let claim = match taker {
+            Taker::Sweep => self.store.try_claim(&name).await.transpose(),
+            Taker::Call => timeout(CALL_WAITS, self.store.claim(&name)).await.ok(),
+            Taker::Waiter | Taker::Housekeeping => Some(self.store.claim(&name).await),
+        };
+        Ok(Lock {
+            _claim: claim.ok_or_else(busy)?.or_internal()?,
+            _record: record,
+            _caller: caller,
+            _slot: slot,
+        })
+    }
+
+    /// For anything else that one at a time may do, on all replicas.
+    pub async fn turn(&self, name: String) -> Result<Turn> {
+        let here = self.turns.get_or(name.clone(), Mutex::default).lock_owned().await;
+        Ok(Turn { _claim: self.store.claim(&name).await.or_internal()?, _here: here })
     }
 }

@@ -3,17 +3,18 @@
 //! Each action takes the actor's lock as housekeeping and looks again at why it is there, since the
 //! actor may have moved on meanwhile.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hibernal_api::ate::{ActorState, Policy, SnapshotFidelity, SuspendOptions};
+use hibernal_api::ate::{ActorState, SnapshotFidelity, SuspendOptions, Tier};
 use hibernal_api::names::ActorKey;
-use hibernal_api::node::{Activity, ActorId, Event};
-use hibernal_store::{ActorRecord, Record};
+use hibernal_api::node::{ActorId, Chore, Event};
+use hibernal_api::weak_map::WeakMap;
+use hibernal_store::Record;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio::sync::oneshot::Sender;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
@@ -26,80 +27,24 @@ const PERIOD: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 const ASKER_WAITS: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct Policies {
-    /// The running actors whose policy has a timer.
-    watched: Mutex<HashMap<String, (ActorId, Policy)>>,
-    /// The uids of those whose workloads have asked to be suspended.
-    asking: Mutex<HashMap<String, ActorId>>,
     /// Those that an action has been started for.
     busy: Mutex<HashSet<ActorKey>>,
-    saves: Semaphore,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Action {
-    Freeze,
-    /// Only if no request is open.
-    SuspendIdle,
-    Suspend,
-    Checkpoint,
+    /// By worker.
+    saves: WeakMap<String, Semaphore>,
 }
 
 impl Policies {
-    pub fn new() -> Self {
-        Self {
-            watched: Mutex::default(),
-            asking: Mutex::default(),
-            busy: Mutex::default(),
-            saves: Semaphore::new(saves_at_once()),
-        }
-    }
-
-    /// Call it with each new form of a record.
-    pub fn track(&self, actor: &ActorRecord) {
-        let (policy, uid) = (actor.policy(), &actor.metadata().uid);
-        let has_timer = policy.freeze().or(policy.suspend()).or(policy.checkpoint()).is_some();
-        match lifecycle::id(actor) {
-            Ok(id) if has_timer && actor.state() == ActorState::Running => {
-                self.watched.lock().insert(uid.clone(), (id, policy))
-            }
-            _ => self.watched.lock().remove(uid),
-        };
-    }
-}
-
-fn next_action(
-    policy: &Policy,
-    Activity { idle_for, is_frozen, wants_suspend, unsaved_for }: Activity,
-) -> Option<Action> {
-    let is_idle = |after: Option<Duration>| after.is_some_and(|after| idle_for >= after);
-    if wants_suspend {
-        Some(Action::Suspend)
-    } else if is_idle(policy.suspend()) {
-        Some(Action::SuspendIdle)
-    } else if policy.checkpoint().zip(unsaved_for).is_some_and(|(period, unsaved)| unsaved >= period) {
-        Some(Action::Checkpoint)
-    } else {
-        (is_idle(policy.freeze()) && !is_frozen).then_some(Action::Freeze)
+    async fn turn_to_save(&self, worker: &str) -> Option<OwnedSemaphorePermit> {
+        self.saves.get_or(worker.into(), || Semaphore::new(saves_at_once())).acquire_owned().await.ok()
     }
 }
 
 impl Control {
-    pub(crate) async fn apply_policies(self: Arc<Self>) {
-        while self.stopping.run_until_cancelled(sleep(PERIOD)).await.is_some() {
-            let mut watched: Vec<_> = self.policies.watched.lock().values().cloned().collect();
-            self.policies.asking.lock().retain(|_, id| {
-                watched.push((id.clone(), Policy::default()));
-                // It may have asked while it was still waking.
-                self.node.activity(id).map_or_else(|| self.locks.is_taken(&id.key), |it| it.wants_suspend)
-            });
-            for (id, policy) in watched {
-                if let Some(action) =
-                    self.node.activity(&id).and_then(|activity| next_action(&policy, activity))
-                {
-                    self.start_action(id.key.clone(), self.clone().act_on_running(id, action));
-                }
-            }
+    pub(crate) async fn watch_due_times(self: Arc<Self>) {
+        loop {
+            sleep(PERIOD).await;
             for actor in self.store.actors_due(SystemTime::now()).await.unwrap_or_default() {
                 if let Ok(id) = lifecycle::id(&actor) {
                     self.start_action(id.key.clone(), self.clone().act_on_due(id.key));
@@ -108,7 +53,7 @@ impl Control {
         }
     }
 
-    pub(crate) async fn hear(self: Arc<Self>, id: ActorId, event: Event) {
+    pub(crate) async fn hear(self: Arc<Self>, worker: String, id: ActorId, event: Event) {
         match event {
             Event::Crashed => {
                 report(&id.key, self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await.map(drop));
@@ -118,21 +63,26 @@ impl Control {
                 _ = self.post_event(&id.uid, event).await.map(|id| poster.send(id))
             }
             Event::AskedForCheckpoint(asker) => {
-                let saved = self.checkpoint_for(&id, &asker).await;
+                let saved = self.checkpoint_for(&worker, &id, &asker).await;
                 let _ = asker.send(saved);
             }
-            Event::AskedToSuspend => drop(self.policies.asking.lock().insert(id.uid.clone(), id)),
+            Event::Due => self.start_action(id.key.clone(), self.clone().do_chore(worker, id)),
             Event::ShouldMakeRoom => self.start_action(id.key.clone(), self.clone().suspend_if_frozen(id)),
         }
     }
 
-    async fn checkpoint_for(self: &Arc<Self>, id: &ActorId, asker: &Sender<Result<i32>>) -> Result<i32> {
+    async fn checkpoint_for(
+        self: &Arc<Self>,
+        worker: &str,
+        id: &ActorId,
+        asker: &Sender<Result<i32>>,
+    ) -> Result<i32> {
         let name = id.key.to_ref();
         // A wake holds the lock until a probe passes, which the asker may be holding up. That is no time
         // to keep others from their turn.
         let woken = timeout(ASKER_WAITS, self.lock(&name, Taker::Housekeeping)).await;
         drop(woken.map_err(|_| Status::unavailable("it is busy, or still waking"))?);
-        let _turn = self.policies.saves.acquire().await;
+        let _turn = self.policies.turn_to_save(worker).await;
         let (_lock, actor) = self.lock(&name, Taker::Housekeeping).await?;
         if asker.is_closed() || actor.metadata().uid != id.uid {
             return Err(Status::cancelled("the instance that asked has ended"));
@@ -142,7 +92,8 @@ impl Control {
 
     async fn suspend_if_frozen(self: Arc<Self>, id: ActorId) -> Result<()> {
         let (_lock, actor) = self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await?;
-        if self.node.activity(&id).is_some_and(|activity| activity.is_frozen) {
+        let glances = self.host(&actor).await?.glance(vec![(id, None)]).await?;
+        if actor.state() == ActorState::Running && glances.iter().any(|it| it.tier == Tier::Frozen) {
             self.save_and_stop(&actor, SuspendOptions::default()).await?;
         }
         Ok(())
@@ -164,20 +115,23 @@ impl Control {
         }
     }
 
-    async fn act_on_running(self: Arc<Self>, id: ActorId, action: Action) -> Result<()> {
-        let _turn = if action == Action::Freeze { None } else { self.policies.saves.acquire().await.ok() };
+    async fn do_chore(self: Arc<Self>, worker: String, id: ActorId) -> Result<()> {
+        let Some(chore) = self.node_at(&worker, 0).await?.chore(&id).await? else { return Ok(()) };
+        let _turn = if chore == Chore::Freeze { None } else { self.policies.turn_to_save(&worker).await };
         let (_lock, actor) = self.lock_settled(&id.key.to_ref(), Taker::Housekeeping).await?;
-        let still_wanted =
-            self.node.activity(&id).and_then(|activity| next_action(&actor.policy(), activity));
-        if still_wanted != Some(action) || self.stopping.is_cancelled() {
+        if actor.state() != ActorState::Running || self.stopping.is_cancelled() {
             return Ok(());
         }
-        if action == Action::Checkpoint {
-            return self.save(&actor, false, SnapshotFidelity::Unspecified, |_| ()).await.map(drop);
+        let node = self.host(&actor).await?;
+        if node.chore(&id).await? != Some(chore) {
+            return Ok(());
+        }
+        if chore == Chore::Checkpoint {
+            return self.save(&actor, false, SnapshotFidelity::Unspecified, |_, _| ()).await.map(drop);
         }
         // Freezing is refused if a request has just come, so an idle suspend never cuts one.
-        let may_go_on = action == Action::Suspend || self.node.freeze(&id, false).await.is_ok();
-        if may_go_on && action != Action::Freeze {
+        let may_go_on = chore == Chore::Suspend || node.freeze(&id, false).await.is_ok();
+        if may_go_on && chore != Chore::Freeze {
             self.save_and_stop(&actor, SuspendOptions::default()).await?;
         }
         Ok(())

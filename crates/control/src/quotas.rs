@@ -5,13 +5,12 @@ use hibernal_api::ate::{Atespace, ObjectRef, Quota};
 use hibernal_api::cached::{BRIEFLY, Cached};
 use hibernal_api::hibernal::QuotaStatus;
 use hibernal_api::node::NeverFits;
-use hibernal_api::weak_map::WeakMap;
 use hibernal_store::Record;
-use tokio::sync::{Mutex, OwnedMutexGuard};
 use tonic::Status;
 
 use crate::Control;
 use crate::errors::{OnRecord, Result};
+use crate::locks::Turn;
 
 const MOST_REMEMBERED: usize = 4096;
 
@@ -25,22 +24,17 @@ pub enum Demand {
 
 pub struct Quotas {
     limits: Cached<String, Quota>,
-    turns: WeakMap<String, Mutex<()>>,
 }
 
 impl Quotas {
     pub fn new() -> Self {
-        Self { limits: Cached::new(MOST_REMEMBERED), turns: WeakMap::default() }
+        Self { limits: Cached::new(MOST_REMEMBERED) }
     }
 }
 
 impl Control {
     /// Hold the result until what it allows is on record.
-    pub(crate) async fn reserve(
-        &self,
-        atespace: &str,
-        demand: Demand,
-    ) -> Result<Option<OwnedMutexGuard<()>>> {
+    pub(crate) async fn reserve(&self, atespace: &str, demand: Demand) -> Result<Option<Turn>> {
         let fetch = async || {
             let validity = self.access.epoch.validity(BRIEFLY);
             let found =
@@ -51,7 +45,7 @@ impl Control {
         if limit == Quota::default() {
             return Ok(None);
         }
-        let turn = self.quotas.turns.get_or(atespace.into(), Mutex::default).lock_owned().await;
+        let turn = self.locks.turn(format!("quota/{atespace}")).await?;
         let check = |what: &str, used: i64, more: i64, limit: i64, fix: &str| match used.saturating_add(more)
             > limit
         {

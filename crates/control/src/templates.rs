@@ -11,7 +11,11 @@ use tonic::Status;
 
 use crate::Control;
 use crate::errors::{OnRecord, Result, check_guards};
+use crate::fleet::Member;
 use crate::quotas::Demand;
+
+/// The others get their sandboxes after their first wake.
+const WORKERS_WARMED: usize = 8;
 
 impl Control {
     pub(crate) async fn create_template(self: Arc<Self>, template: ActorTemplate) -> Result<ActorTemplate> {
@@ -41,7 +45,7 @@ impl Control {
         let hide = |it: &mut TemplateRecord| it.metadata_mut().delete_time = Some(SystemTime::now().into());
         let deleted = self.update(&template, hide).await?;
         self.build_ended.notify_waiters();
-        self.node.cool(uid).await;
+        self.cool(uid).await;
         self.collect_briefly().await;
         Ok(deleted.template)
     }
@@ -61,15 +65,27 @@ impl Control {
     }
 
     pub(crate) fn warm_in_background(self: &Arc<Self>, template: &TemplateRecord) {
-        let (control, record) = (self.clone(), template.clone());
+        self.fleet
+            .suited_to(template)
+            .take(WORKERS_WARMED)
+            .for_each(|member| self.warm_on(&member, template));
+    }
+
+    pub(crate) fn warm_on(self: &Arc<Self>, member: &Member, template: &TemplateRecord) {
+        let (control, node, record) = (self.clone(), self.fleet.node(member, 0), template.clone());
         self.operations.spawn(async move {
             // A failure will be met again by the first wake, which has somebody to tell.
             let Ok(template) = control.for_node(&record).await else { return };
-            control.stopping.run_until_cancelled(control.node.warm(&template)).await;
+            control.stopping.run_until_cancelled(node.warm(&template)).await;
             if control.template(&template.uid).await.is_err() {
-                control.node.cool(&template.uid).await;
+                let _ = node.cool(&template.uid).await;
             }
         });
+    }
+
+    /// A node that misses it gives those sandboxes up when others want their memory.
+    pub(crate) async fn cool(&self, uid: &str) {
+        self.fleet.each(|node| async move { node.cool(uid).await }).await;
     }
 
     pub(crate) async fn for_node(&self, record: &TemplateRecord) -> Result<Template> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use hibernal_api::ate::ObjectRef;
+use hibernal_api::ate::{ObjectRef, Snapshot};
 use hibernal_store::{ActorRecord, Record};
 use parking_lot::Mutex;
 
@@ -57,8 +57,18 @@ impl Control {
     /// With the actor's lock held. Returns once its newest snapshot is in storage.
     pub(crate) async fn upload_newest(&self, actor: ActorRecord) -> Result<ActorRecord> {
         let Some(newest) = actor.snapshot().filter(|newest| !newest.is_durable()) else { return Ok(actor) };
-        self.node.upload(&self.unlock(newest).await?).await?;
+        self.upload(newest).await?;
         self.record_upload(&actor, &newest.uuid).await
+    }
+
+    pub(crate) async fn restart_uploads(self: &Arc<Self>) -> Result<()> {
+        let actors = self.store.actors_uploading().await.or_internal()?;
+        actors.iter().for_each(|actor| self.upload_in_background(actor));
+        Ok(())
+    }
+
+    async fn upload(&self, snapshot: &Snapshot) -> Result<()> {
+        self.node_at(&snapshot.worker, 0).await?.upload(&self.unlock(snapshot).await?).await
     }
 
     pub(crate) async fn upload_all(&self) {
@@ -112,12 +122,19 @@ impl Control {
         while let Some(actor) = find().await?
             && let Some(pending) = actor.snapshots().iter().rfind(|snapshot| !snapshot.is_durable())
         {
-            let uploaded = async { self.node.upload(&self.unlock(pending).await?).await }.await;
+            let uploaded = self.upload(pending).await;
             let _lock = self.locks.take(&crate::lifecycle::key(name)?, Taker::Housekeeping).await?;
             let is_pending = |actor: &ActorRecord| {
                 actor.snapshots().iter().any(|it| it.uuid == pending.uuid && !it.is_durable())
             };
             if let Some(actor) = find().await?.filter(is_pending) {
+                let is_old = actor.snapshot().is_some_and(|newest| newest.uuid != pending.uuid);
+                if uploaded.is_err() && is_old && self.stranded(&actor, false).await?.contains(&pending.uuid)
+                {
+                    self.revise(&actor, |it| it.status_mut().snapshots.retain(|it| it.uuid != pending.uuid))
+                        .await?;
+                    continue;
+                }
                 uploaded?;
                 self.record_upload(&actor, &pending.uuid).await?;
             }

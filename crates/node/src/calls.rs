@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::OptionFuture;
 use futures::{TryStreamExt, stream};
 use hibernal_api::gate::Pass;
-use hibernal_api::names::ActorKey;
-use hibernal_api::node::{GuestCall, Span};
+use hibernal_api::node::{GuestCall, Span, Visit};
 use hibernal_sandbox::{CallFailure, CallInput, Replies};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::codegen::BoxStream;
 use tonic::{Code, Status};
 
-use crate::LocalNode;
+use crate::instance::Running;
 
 struct Exchange {
     replies: Replies,
@@ -23,16 +23,16 @@ struct Exchange {
     _activity: Option<Pass>,
 }
 
-impl LocalNode {
-    pub(crate) async fn call_guest(
-        &self,
-        actor: &ActorKey,
-        pass: Pass,
-        call: GuestCall,
-    ) -> Result<BoxStream<Bytes>, Status> {
-        let running =
-            self.instances.read().get(actor).filter(|it| Arc::ptr_eq(&it.entrance, pass.gate())).cloned();
-        let running = running.ok_or_else(|| status(CallFailure::HungUp))?;
+struct Admitted(Arc<Running>, Pass);
+
+pub fn visit(running: &Arc<Running>) -> Option<Box<dyn Visit>> {
+    Some(Box::new(Admitted(running.clone(), running.entrance.admit()?)))
+}
+
+#[async_trait]
+impl Visit for Admitted {
+    async fn call(self: Box<Self>, call: GuestCall) -> Result<BoxStream<Bytes>, Status> {
+        let Self(running, pass) = *self;
         let names: Vec<_> = running.sandbox.spec().containers.iter().map(|it| it.name.as_str()).collect();
         let Some(index) = names.iter().position(|name| call.container.is_empty() || *name == call.container)
         else {

@@ -59,7 +59,7 @@ impl LocalNode {
         METRICS.snapshot_bytes.inc_by(new_bytes);
         tracing::debug!(actor = %running.actor.key, kind, seconds = took.as_secs_f64(), new_bytes, "saved");
         let runtimes = manifest.memory_bytes().map(|_| spec.runtime.id.names().into()).unwrap_or_default();
-        Ok(Captured { objects, runtimes, new_objects })
+        Ok(Captured { objects, runtimes, new_objects, exit_code: running.describe().exit_code })
     }
 
     async fn write(&self, running: &Running, request: &CaptureRequest) -> Result<Written> {

@@ -1,9 +1,12 @@
 //! The highest layer of a snapshot that can be restored here.
 
+use std::sync::Arc;
+
+use anyhow::Result;
 use hibernal_api::ate::SnapshotFidelity::{self, Memory, Rootfs, Unspecified, Volumes};
 use hibernal_api::fidelity::Ceiling;
 use hibernal_sandbox::{Runtime, RuntimeId};
-use hibernal_snapshot::Snapshot;
+use hibernal_snapshot::{Manifest, Snapshot};
 
 use crate::machine::Machine;
 
@@ -13,15 +16,31 @@ pub struct Fit {
     /// Unspecified if there is no snapshot.
     pub fidelity: SnapshotFidelity,
     pub reason: String,
+    pub lacks_cpu_feature: bool,
     pub runtime: Runtime,
 }
 
 impl Fit {
     /// `root` names the tree of one container's root file system.
-    pub fn of(machine: &Machine, snapshot: Option<&Snapshot>, root: &str, ceiling: Ceiling) -> Self {
+    pub async fn of(
+        machine: &Arc<Machine>,
+        snapshot: Option<&Snapshot>,
+        root: &str,
+        ceiling: Ceiling,
+    ) -> Result<Self> {
+        if ceiling.fidelity >= Memory
+            && let Some(id) = snapshot.map(Snapshot::manifest).and_then(saved_with)
+        {
+            machine.fetch_runtime(&id).await?;
+        }
+        Ok(Self::as_things_stand(machine, snapshot, root, ceiling))
+    }
+
+    fn as_things_stand(machine: &Machine, snapshot: Option<&Snapshot>, root: &str, ceiling: Ceiling) -> Self {
         let anew = |fidelity, reason: &str| Self {
             fidelity,
             reason: reason.into(),
+            lacks_cpu_feature: false,
             runtime: machine.runtimes.current().clone(),
         };
         let Some(manifest) = snapshot.map(Snapshot::manifest) else { return anew(Unspecified, "") };
@@ -33,18 +52,24 @@ impl Fit {
         if ceiling.fidelity < Memory && ceiling.fidelity <= captured {
             return anew(ceiling.fidelity, ceiling.reason);
         }
-        if captured < Memory {
-            return anew(captured, BY_TEMPLATE);
-        }
+        let Some(id) = saved_with(manifest) else { return anew(captured, BY_TEMPLATE) };
         let saved = &manifest.provenance;
-        let id = RuntimeId { runsc: saved.runsc_digest.clone(), guest: saved.guest_digest.clone() };
         let offered = machine.runtimes.cpu_features(&id);
         match (machine.runtimes.find(&id), saved.cpu_features.iter().find(|it| !offered.contains(it))) {
             (None, _) => anew(Rootfs, "the runtime that saved its memory has been retired"),
-            (_, Some(feature)) => {
-                anew(Rootfs, &format!("this CPU lacks {feature}, which its memory was saved with"))
-            }
-            (Some(runtime), None) => Self { fidelity: Memory, reason: String::new(), runtime },
+            (_, Some(feature)) => Self {
+                lacks_cpu_feature: true,
+                ..anew(Rootfs, &format!("this CPU lacks {feature}, which its memory was saved with"))
+            },
+            (Some(runtime), None) => Self { runtime, ..anew(Memory, "") },
         }
     }
+}
+
+/// The runtime that its memory needs, if it has any.
+pub fn saved_with(manifest: &Manifest) -> Option<RuntimeId> {
+    let saved = &manifest.provenance;
+    manifest
+        .memory_bytes()
+        .map(|_| RuntimeId { runsc: saved.runsc_digest.clone(), guest: saved.guest_digest.clone() })
 }

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hibernal_api::ate::{SnapshotFidelity, WakeTier};
-use hibernal_api::node::{Introduction, Origin, WakeRequest};
+use hibernal_api::node::{Introduction, Origin, WakeError, WakeRequest};
 use hibernal_sandbox::Sandbox;
 use hibernal_snapshot::{Provenance, Stamps};
-use tokio_util::sync::DropGuard;
-use tonic::Status;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{Instrument, info_span};
 
 use crate::errors::{cancelled, failed};
@@ -33,7 +32,7 @@ pub struct Start {
 }
 
 impl LocalNode {
-    pub(crate) async fn furnish(&self, request: &WakeRequest) -> Result<Furnished, Status> {
+    pub(crate) async fn furnish(&self, request: &WakeRequest) -> Result<Furnished, WakeError> {
         let mut parked = match self.kept_for(request).await {
             Some(kept) if kept.is_resident() => match revive(kept, &request.introduction).await {
                 Some(resident) => return Ok(resident),
@@ -77,12 +76,15 @@ impl LocalNode {
         &self,
         request: &WakeRequest,
         parked: &mut Option<Kept>,
-    ) -> Result<Furnished, Status> {
+    ) -> Result<Furnished, WakeError> {
         let WakeRequest { template, origin, cancel, .. } = request;
+        let plan =
+            Launch::plan(&self.machine, template.clone(), origin).instrument(info_span!("open snapshot"));
+        let launch = unless_cancelled(cancel, plan).await?;
+        if request.insists_on_memory && launch.lacks_cpu_feature {
+            return Err(WakeError::Unfit(launch.reason.clone()));
+        }
         let gather = async {
-            let launch = Launch::plan(&self.machine, template.clone(), origin)
-                .instrument(info_span!("open snapshot"))
-                .await?;
             if *origin == Origin::Template {
                 self.pool.want_spares(&launch);
             }
@@ -100,8 +102,7 @@ impl LocalNode {
             let turn = self.machine.turn().instrument(info_span!("queue")).await;
             anyhow::Ok((Start { launch, memory, turn }, files))
         };
-        let (start, files) =
-            cancel.run_until_cancelled(gather).await.ok_or_else(cancelled)?.map_err(failed)?;
+        let (start, files) = unless_cancelled(cancel, gather).await?;
         let launch = &start.launch;
         let find = async {
             let files = match (files, parked) {
@@ -125,11 +126,22 @@ impl LocalNode {
                 launch.prepare(&files, &self.machine, false).await.context("cannot make its sandbox")?;
             anyhow::Ok((Arc::new(sandbox), stamps, WakeTier::Unprepared))
         };
-        let (sandbox, stamps, tier) = find.instrument(info_span!("prepare sandbox")).await.map_err(failed)?;
+        let (sandbox, stamps, tier) = find
+            .instrument(info_span!("prepare sandbox"))
+            .await
+            .map_err(|error| WakeError::Refused(failed(error)))?;
         let tier = if start.memory.is_some() { tier } else { WakeTier::Cold };
         let (provenance, fidelity) = (launch.provenance.clone(), launch.fidelity);
         Ok(Furnished { sandbox, stamps, tier, provenance, fidelity, start: Some(start) })
     }
+}
+
+async fn unless_cancelled<T>(
+    cancel: &CancellationToken,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T, WakeError> {
+    let outcome = cancel.run_until_cancelled(work).await;
+    outcome.map_or_else(|| Err(cancelled()), |outcome| outcome.map_err(failed)).map_err(WakeError::Refused)
 }
 
 /// A resident copy that will not go on is dropped, and the snapshot is restored in its place.

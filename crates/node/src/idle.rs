@@ -1,9 +1,7 @@
 //! Telling whether an instance is idle, and freezing it.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use hibernal_api::node::Activity;
 use hibernal_sandbox::CpuTime;
 use tonic::Status;
 
@@ -19,6 +17,13 @@ const SLACK: Duration = Duration::from_millis(50);
 const STARVED_SHARE: f64 = 0.9;
 /// After a longer gap between samples, nothing is known of when it was last active.
 const LONGEST_PERIOD: Duration = Duration::from_secs(3);
+
+pub struct Activity {
+    pub idle_for: Duration,
+    pub is_frozen: bool,
+    /// The time since it woke or was last captured, if it has been active in that time.
+    pub unsaved_for: Option<Duration>,
+}
 
 pub struct Meter {
     sampled: Instant,
@@ -51,7 +56,6 @@ impl Meter {
         Activity {
             idle_for: now - self.active,
             is_frozen: self.frozen_since.is_some(),
-            wants_suspend: false,
             unsaved_for: (self.active >= self.saved).then(|| now - self.saved),
         }
     }
@@ -67,8 +71,7 @@ impl Running {
             Some(cpu) if is_held || meter.frozen_since.is_some() => cpu,
             _ => self.sandbox.cpu_time(),
         };
-        let wants_suspend = self.notebook.wants_suspend.load(Ordering::Relaxed);
-        Activity { wants_suspend, ..meter.sample(Instant::now(), cpu, is_wanted) }
+        meter.sample(Instant::now(), cpu, is_wanted)
     }
 
     pub async fn freeze(&self, patience: Duration) -> Result<(), Status> {

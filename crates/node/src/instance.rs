@@ -18,10 +18,11 @@ use hibernal_snapshot::Stamps;
 use parking_lot::Mutex;
 use tokio::net::TcpSocket;
 
+use crate::chores::Agenda;
 use crate::desk::Desk;
 use crate::idle::Meter;
 use crate::logs::Recorder;
-use crate::machine::{SANDBOX_CLASS, describe_runtime};
+use crate::machine::SANDBOX_CLASS;
 use crate::notebook::{Note, Notebook};
 use crate::pool::LastCapture;
 use crate::room::Seat;
@@ -42,9 +43,11 @@ pub struct Running {
     pub recorder: Recorder,
     pub desk: Option<Desk>,
     pub meter: Mutex<Meter>,
+    pub agenda: Mutex<Agenda>,
     pub stamps: Mutex<Option<Stamps>>,
     pub last_capture: Mutex<Option<LastCapture>>,
     pub seat: Mutex<Option<Seat>>,
+    runtime: ate::VersionedSandboxCompat,
     crash: OnceLock<ActorCrash>,
 }
 
@@ -100,7 +103,7 @@ impl Running {
             }),
             runtime: ate::ActorSandboxRuntime {
                 sandbox_class: SANDBOX_CLASS.into(),
-                version: Some(describe_runtime(&spec.runtime.id)),
+                version: Some(self.runtime.clone()),
             },
             resources: ate::Resources {
                 cpu_millicores: spec.limits.cpu_millicores.cast_signed(),
@@ -111,6 +114,8 @@ impl Running {
             holds: self.notebook.holds(),
             exit_code: self.sandbox.exit_code().or_else(|| self.notebook.read(|note| note.exit_code)),
             had_completed: self.had_completed.load(Ordering::Relaxed),
+            is_waiting: self.notebook.read(|note| note.is_held)
+                || (!self.entrance.is_open() && self.meter.lock().frozen_since.is_none()),
         }
     }
 }
@@ -134,6 +139,8 @@ impl LocalNode {
         lasting_calls.open();
         Ok(Arc::new(Running {
             lasting_calls,
+            agenda: Mutex::default(),
+            runtime: self.machine.describe_runtime(&sandbox.spec().runtime.id),
             had_completed: AtomicBool::new(false),
             exit: self.machine.egress.open(actor.clone(), sockets, self.logs.audit(&actor.uid)),
             desk: has_desk.then(desk).transpose()?,

@@ -29,6 +29,7 @@ pub struct Launch {
     pub fidelity: SnapshotFidelity,
     /// Why the fidelity is not the highest.
     pub reason: String,
+    pub lacks_cpu_feature: bool,
     workloads: Vec<Workload>,
     snapshot: Option<Snapshot>,
     /// The snapshot's root file system changes are used, and are the actor's own and not a shared base.
@@ -57,7 +58,7 @@ impl Memory {
 impl Launch {
     pub async fn plan(machine: &Arc<Machine>, template: Template, origin: &Origin) -> Result<Arc<Self>> {
         let definition = &template.definition;
-        let images = images::of_template(&machine.images, definition).await?;
+        let images = images::of_template(&machine.all_images().await?, definition).await?;
         let (reference, ceiling) = match origin {
             Origin::GoldenBuild => (None, Ceiling::NONE),
             Origin::Template => (template.golden.as_ref(), Ceiling::NONE),
@@ -68,7 +69,8 @@ impl Launch {
             None => None,
         };
         let roots: Vec<_> = definition.containers.iter().map(|it| Tree::Rootfs(&it.name).name()).collect();
-        let Fit { fidelity, reason, runtime } = Fit::of(machine, snapshot.as_ref(), &roots[0], ceiling);
+        let Fit { fidelity, reason, lacks_cpu_feature, runtime } =
+            Fit::of(machine, snapshot.as_ref(), &roots[0], ceiling).await?;
         let mut spec = workload::spec(definition, &images, runtime);
 
         let with_roots = snapshot.as_ref().filter(|_| fidelity >= SnapshotFidelity::Rootfs);
@@ -96,12 +98,22 @@ impl Launch {
             base,
             disk_bytes: spec.limits.disk_bytes,
             processes: spec.limits.processes,
-            cpu_features: machine.runtimes.cpu_features(&spec.runtime.id).to_vec(),
+            cpu_features: machine.runtimes.cpu_features(&spec.runtime.id),
         };
         let workloads = (definition.containers.iter().enumerate())
             .map(|(index, container)| workload::workload(index, container, &images[&container.image].config))
             .collect();
-        Ok(Arc::new(Self { template, spec, provenance, fidelity, reason, workloads, snapshot, owns_roots }))
+        Ok(Arc::new(Self {
+            template,
+            spec,
+            provenance,
+            fidelity,
+            reason,
+            lacks_cpu_feature,
+            workloads,
+            snapshot,
+            owns_roots,
+        }))
     }
 
     /// The size of the memory that it restores. Without any, the workloads start anew.

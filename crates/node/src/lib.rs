@@ -6,6 +6,7 @@
 mod bases;
 mod calls;
 mod capture;
+mod chores;
 mod crash;
 mod desk;
 mod errors;
@@ -25,6 +26,7 @@ mod pressure;
 mod probe;
 mod room;
 mod service;
+mod shared;
 mod stop;
 mod stored;
 mod trust;
@@ -51,10 +53,12 @@ use crate::logs::Logs;
 use crate::machine::Machine;
 use crate::pool::Pool;
 use crate::room::Room;
+pub use crate::shared::share_installation;
 
 type Events = mpsc::UnboundedSender<(ActorId, Event)>;
 
 pub const RUNTIMES_DIR: &str = "runtimes";
+const IMAGES_DIR: &str = "images";
 
 pub struct Config {
     /// Canonical, and held by this process alone.
@@ -114,6 +118,7 @@ impl LocalNode {
             node.adopt(sandbox, &note).await?;
         }
         node.watcher.spawn(node.clone().watch_resources(config.memory_reserve.unwrap_or(memory / 20)));
+        node.watcher.spawn(node.clone().tell_of_chores());
         Ok(node)
     }
 

@@ -17,6 +17,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::Config;
 use crate::bases::Bases;
+use crate::shared::Shared;
 use crate::trust::Trust;
 
 pub const SANDBOX_CLASS: &str = "gvisor";
@@ -32,6 +33,7 @@ pub struct Machine {
     pub runtimes: Runtimes,
     pub images: ImageStore,
     pub image_cache: u64,
+    pub shared: Shared,
     pub vault: Arc<Vault>,
     pub egress: Arc<Egress>,
     pub trust: Trust,
@@ -47,11 +49,12 @@ impl Machine {
         let dir = &config.data_dir;
         let disk = rustix::fs::statvfs(dir)?;
         let disk_share = disk.f_blocks * disk.f_frsize / CACHE_SHARE;
-        hibernal_sandbox::create_private_dir(&dir.join("images"))?;
+        hibernal_sandbox::create_private_dir(&dir.join(crate::IMAGES_DIR))?;
         Ok(Self {
             runtimes: Runtimes::install(dir.join(crate::RUNTIMES_DIR), &config.runsc)?,
-            images: ImageStore::open(&dir.join("images"), config.images.clone())?,
+            images: ImageStore::open(&dir.join(crate::IMAGES_DIR), config.images.clone())?,
             image_cache: config.image_cache.unwrap_or(disk_share),
+            shared: Shared::default(),
             vault: Vault::new(dir, config.snapshot_cache.unwrap_or(disk_share.min(LARGEST_DEFAULT_CACHE)))?,
             egress: config.egress.clone(),
             view_server: config.view_server,
@@ -75,6 +78,23 @@ impl Machine {
         cores().div_ceil(2).saturating_sub(turns() - self.turns.available_permits())
     }
 
+    pub fn describe_runtime(&self, id: &RuntimeId) -> ate::VersionedSandboxCompat {
+        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+        let cpu = blake3::hash(self.runtimes.cpu_features(id).join(",").as_bytes()).to_hex();
+        let attributes = [
+            ("architecture", architecture),
+            ("cpu_hash", &cpu[..16]),
+            ("guest_hash", &id.guest),
+            ("sandbox_bundle_hash", &id.runsc),
+        ];
+        ate::VersionedSandboxCompat {
+            schema_version: hibernal_snapshot::FORMAT_VERSION.to_string(),
+            attributes: attributes
+                .map(|(key, value)| ate::AttributeEntry { key: key.into(), value: value.into() })
+                .into(),
+        }
+    }
+
     pub fn is_disk_nearly_full(&self) -> bool {
         rustix::fs::statvfs(&self.data_dir)
             .is_ok_and(|disk| disk.f_bavail * disk.f_frsize < NEARLY_FULL_BYTES)
@@ -89,16 +109,4 @@ fn turns() -> usize {
 pub fn memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     system.totalram * u64::from(system.mem_unit)
-}
-
-pub fn describe_runtime(id: &RuntimeId) -> ate::VersionedSandboxCompat {
-    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let attributes =
-        [("architecture", architecture), ("guest_hash", &id.guest), ("sandbox_bundle_hash", &id.runsc)];
-    ate::VersionedSandboxCompat {
-        schema_version: hibernal_snapshot::FORMAT_VERSION.to_string(),
-        attributes: attributes
-            .map(|(key, value)| ate::AttributeEntry { key: key.into(), value: value.into() })
-            .into(),
-    }
 }

@@ -38,6 +38,12 @@ impl Room {
         ))
     }
 
+    /// How many actors, and how many bytes.
+    pub fn taken(&self) -> (i32, i64) {
+        let (actors, bytes) = *self.taken.lock();
+        (actors.try_into().unwrap_or(i32::MAX), bytes.try_into().unwrap_or(i64::MAX))
+    }
+
     /// For an actor that is running already, whether or not there is room.
     pub fn squeeze_in(self: &Arc<Self>, bytes: u64) -> Seat {
         self.take(bytes).0

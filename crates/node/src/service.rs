@@ -5,11 +5,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use hibernal_api::entrance::{Directory, Entrance};
-use hibernal_api::gate::Pass;
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{
-    Activity, ActorId, CaptureRequest, Captured, Description, Event, GuestCall, Instance, Introduction, Node,
-    OnProgress, Origin, Place, SnapshotRef, Stop, Template, WakeError, WakeRequest,
+    ActorId, CaptureRequest, Captured, Chore, Description, Event, Glance, Instance, Introduction, Load, Node,
+    OnProgress, Origin, OwnNode, SnapshotRef, Stop, Template, Visit, WakeError, WakeRequest,
 };
 use hibernal_api::{ate, hibernal};
 use hibernal_sandbox::{MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, blocking};
@@ -21,13 +20,13 @@ use tracing::Instrument;
 
 use crate::errors::{failed, not_running};
 use crate::launch::Launch;
-use crate::{LocalNode, identity, images, machine};
+use crate::{LocalNode, calls, identity, images, machine};
 
 #[async_trait]
-impl Node for LocalNode {
+impl OwnNode for LocalNode {
     fn describe(&self) -> Description {
         let runtime = ate::WorkerSandboxRuntime {
-            version: Some(machine::describe_runtime(&self.machine.runtimes.current().id)),
+            version: Some(self.machine.describe_runtime(&self.machine.runtimes.current().id)),
             actor_overhead: Some(ate::RuntimeOverhead {
                 memory_bytes: MEMORY_OVERHEAD.cast_signed(),
                 memory_bytes_per_gib: MEMORY_OVERHEAD_PER_GIB.cast_signed(),
@@ -48,57 +47,65 @@ impl Node for LocalNode {
         }
     }
 
-    fn is_short_of_memory(&self) -> bool {
-        self.pool.is_squeezed()
-    }
-
-    fn instance(&self, actor: &ActorId) -> Option<Instance> {
-        Some(self.running(actor)?.describe())
-    }
-
-    fn instances(&self) -> Vec<Instance> {
-        self.instances.read().values().map(|running| running.describe()).collect()
+    fn load(&self) -> Load {
+        let (actors, memory_bytes) = self.room.taken();
+        Load { actors, memory_bytes, ..self.pool.load() }
     }
 
     async fn next_event(&self) -> (ActorId, Event) {
         self.unheard.lock().await.recv().await.expect("the node holds a sender")
     }
+}
 
-    fn activity(&self, actor: &ActorId) -> Option<Activity> {
-        Some(self.running(actor)?.activity())
+#[async_trait]
+impl Node for LocalNode {
+    async fn instance(&self, actor: &ActorId) -> Result<Option<Instance>, Status> {
+        Ok(self.running(actor).map(|running| running.describe()))
     }
 
-    fn tier(&self, actor: &ActorId, snapshot: Option<&str>) -> ate::Tier {
-        match (self.running(actor), snapshot) {
-            (Some(running), _) if running.meter.lock().frozen_since.is_some() => ate::Tier::Frozen,
-            (Some(_), _) => ate::Tier::Running,
-            (None, Some(snapshot)) => self.tier_at_rest(actor, snapshot),
-            (None, None) => ate::Tier::Unspecified,
-        }
+    async fn instances(&self) -> Result<Vec<Instance>, Status> {
+        Ok(self.instances.read().values().map(|running| running.describe()).collect())
+    }
+
+    async fn chore(&self, actor: &ActorId) -> Result<Option<Chore>, Status> {
+        Ok(self.running(actor).and_then(|running| running.chore()))
+    }
+
+    async fn glance(&self, actors: Vec<(ActorId, Option<String>)>) -> Result<Vec<Glance>, Status> {
+        let glance = |(actor, snapshot): (ActorId, Option<String>)| match self.running(&actor) {
+            Some(running) => Glance {
+                tier: running.meter.lock().frozen_since.map_or(ate::Tier::Running, |_| ate::Tier::Frozen),
+                holds: running.notebook.holds(),
+            },
+            None => Glance {
+                tier: snapshot.map_or(ate::Tier::Unspecified, |uri| self.tier_at_rest(&actor, &uri)),
+                holds: Vec::new(),
+            },
+        };
+        Ok(actors.into_iter().map(glance).collect())
     }
 
     async fn wake(&self, request: WakeRequest) -> Result<Instance, WakeError> {
         self.wake_up(request).await
     }
 
-    fn introduce(&self, actor: &ActorId, introduction: &Introduction) -> Result<(), Status> {
-        identity::introduce(introduction, &self.running(actor).ok_or_else(not_running)?.sandbox)
-            .map_err(failed)
+    async fn introduce(&self, actor: &ActorId, introduction: &Introduction) -> Result<(), Status> {
+        let running = self.running(actor).ok_or_else(not_running)?;
+        running.agenda.lock().policy = introduction.policy;
+        identity::introduce(introduction, &running.sandbox).map_err(failed)
     }
 
-    fn admit(&self, actor: &ActorKey) -> Option<Pass> {
-        self.entrance(actor)?.admit()
+    async fn visit(&self, actor: &ActorKey) -> Result<Option<Box<dyn Visit>>, Status> {
+        Ok(self.instances.read().get(actor).and_then(calls::visit))
     }
 
-    async fn call(&self, actor: &ActorKey, pass: Pass, call: GuestCall) -> Result<BoxStream<Bytes>, Status> {
-        self.call_guest(actor, pass, call).await
-    }
-
-    async fn usage(&self, wanted: &(dyn for<'a> Fn(&'a ActorKey) -> bool + Sync)) -> Vec<hibernal::Usage> {
-        let mut picked: Vec<_> =
-            self.instances.read().values().filter(|it| wanted(&it.actor.key)).cloned().collect();
-        picked.sort_by(|a, b| a.actor.key.cmp(&b.actor.key));
-        blocking(move || picked.iter().filter_map(|running| running.usage()).collect()).await
+    async fn usage(&self, atespace: &str, name: &str) -> Result<Vec<hibernal::Usage>, Status> {
+        let fits = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
+        let is_wanted =
+            |key: &ActorKey| fits(atespace, key.atespace.as_str()) && fits(name, key.name.as_str());
+        let picked: Vec<_> =
+            self.instances.read().values().filter(|it| is_wanted(&it.actor.key)).cloned().collect();
+        Ok(blocking(move || picked.iter().filter_map(|running| running.usage()).collect()).await)
     }
 
     async fn capture(&self, request: CaptureRequest) -> Result<Captured, Status> {
@@ -107,7 +114,9 @@ impl Node for LocalNode {
     }
 
     async fn upload(&self, snapshot: &SnapshotRef) -> Result<(), Status> {
-        let uploaded = self.machine.vault.upload(snapshot).instrument(tracing::info_span!("upload")).await;
+        let objects = async { Ok(self.machine.vault.upload(snapshot).await?) };
+        let both = async { tokio::try_join!(objects, self.machine.publish_runtime_of(snapshot)).map(drop) };
+        let uploaded = both.instrument(tracing::info_span!("upload")).await;
         uploaded.inspect_err(|_| _ = METRICS.upload_failures.inc()).map_err(failed)
     }
 
@@ -120,11 +129,11 @@ impl Node for LocalNode {
         self.running(actor).ok_or_else(not_running)?.freeze(patience).await
     }
 
-    fn thaw(&self, actor: &ActorId) -> Result<(), Status> {
+    async fn thaw(&self, actor: &ActorId) -> Result<(), Status> {
         self.running(actor).ok_or_else(not_running)?.thaw()
     }
 
-    fn hold(&self, actor: &ActorId, name: &str, duration: Duration) -> Result<(), Status> {
+    async fn hold(&self, actor: &ActorId, name: &str, duration: Duration) -> Result<(), Status> {
         self.running(actor).ok_or_else(not_running)?.notebook.hold(name, duration)
     }
 
@@ -138,8 +147,9 @@ impl Node for LocalNode {
         self.drop_copies(actor, snapshot, golden, tier).await.map_err(failed)
     }
 
-    async fn stop(&self, actor: &ActorId, how: Stop) {
+    async fn stop(&self, actor: &ActorId, how: Stop) -> Result<(), Status> {
         self.end(actor, how).await;
+        Ok(())
     }
 
     async fn verify_golden(&self, template: &Template, cancel: &CancellationToken) -> Result<(), Status> {
@@ -156,39 +166,47 @@ impl Node for LocalNode {
         launch.expand_memory().await.map_err(failed)
     }
 
-    async fn cool(&self, template_uid: &str) {
+    async fn cool(&self, template_uid: &str) -> Result<(), Status> {
         self.pool.cool(|uid, _| uid == template_uid).await;
+        Ok(())
     }
 
-    async fn remove_stored(&self, uri: &str, from: Place) -> Result<(), Status> {
-        self.remove_object(uri, from).await.map_err(failed)
-    }
-
-    fn keep_unsent(&self, uris: &[String]) {
-        if let Err(error) = self.machine.vault.keep_unsent(uris) {
-            tracing::warn!("cannot clear the outbox: {error}");
+    async fn forget(&self, uris: &[String]) -> Result<(), Status> {
+        for uri in uris {
+            self.drop_derived(uri).await.map_err(failed)?;
+            self.machine.vault.forget(uri).await.map_err(failed)?;
         }
+        Ok(())
     }
 
-    async fn trim_images(&self, in_use: Vec<String>) {
+    async fn remove_stored(&self, uri: &str) -> Result<(), Status> {
+        self.drop_derived(uri).await.map_err(failed)?;
+        self.machine.vault.remove(uri).await.map_err(failed)
+    }
+
+    async fn keep_unsent(&self, uris: &[String], grace: Duration) -> Result<(), Status> {
+        let (vault, uris) = (self.machine.vault.clone(), uris.to_vec());
+        blocking(move || vault.keep_unsent(&uris, grace)).await.map_err(failed)
+    }
+
+    async fn trim_images(&self, in_use: Vec<String>) -> Result<(), Status> {
         let machine = self.machine.clone();
-        if let Err(error) = blocking(move || machine.images.trim(machine.image_cache, &in_use)).await {
-            tracing::warn!("cannot trim the image cache: {error}");
-        }
+        blocking(move || machine.images.trim(machine.image_cache, &in_use)).await.map(drop).map_err(failed)
     }
 
-    fn trust(&self, gateway_cas: Vec<String>) -> Result<(), Status> {
+    async fn trust(&self, gateway_cas: Vec<String>) -> Result<(), Status> {
         self.machine.trust.replace(gateway_cas, &self.machine.runtimes).map_err(failed)?;
         self.instances.read().values().for_each(|running| running.renew_trust(&self.machine.trust));
         Ok(())
     }
 
-    fn runtimes(&self) -> Vec<hibernal::Runtime> {
-        let (runtimes, current) = (self.machine.runtimes.names(), self.machine.runtimes.current().id.names());
-        runtimes
+    async fn runtimes(&self) -> Result<Vec<hibernal::Runtime>, Status> {
+        let runtimes = self.machine.runtime_names().await.map_err(failed)?;
+        let current = self.machine.runtimes.current().id.names();
+        Ok(runtimes
             .into_iter()
             .map(|name| hibernal::Runtime { current: current.contains(&name), name, snapshots: 0 })
-            .collect()
+            .collect())
     }
 
     async fn retire_runtime(&self, name: &str) -> Result<(), Status> {
@@ -196,7 +214,7 @@ impl Node for LocalNode {
     }
 
     async fn pull_image(&self, reference: &str, progress: OnProgress<'_>) -> Result<hibernal::Image, Status> {
-        images::pull(&self.machine.images, reference, progress).await
+        images::pull(&self.machine.all_images().await.map_err(failed)?, reference, progress).await
     }
 
     async fn import_image(
@@ -204,15 +222,20 @@ impl Node for LocalNode {
         name: Option<String>,
         archive: BoxStream<Bytes>,
     ) -> Result<Vec<hibernal::Image>, Status> {
-        images::import(self.machine.images.clone(), name, archive).await
+        images::import(self.machine.all_images().await.map_err(failed)?, name, archive).await
     }
 
-    fn tell(&self, actor: &ActorId, event: &str) {
+    async fn tell(&self, actor: &ActorId, event: &str) -> Result<(), Status> {
         self.logs.tell(&actor.uid, event);
+        Ok(())
     }
 
-    fn logs(&self, actor: &ActorId, request: hibernal::StreamLogsRequest) -> BoxStream<hibernal::LogBatch> {
-        self.logs.stream(&actor.uid, request)
+    async fn logs(
+        &self,
+        actor: &ActorId,
+        request: hibernal::StreamLogsRequest,
+    ) -> Result<BoxStream<hibernal::LogBatch>, Status> {
+        Ok(self.logs.stream(&actor.uid, request))
     }
 }
 

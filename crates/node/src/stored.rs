@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use hibernal_api::ate::Tier;
-use hibernal_api::node::{ActorId, Place, SnapshotRef};
+use hibernal_api::node::{ActorId, SnapshotRef};
 use hibernal_sandbox::{Spec, blocking};
 use hibernal_snapshot::{Presence, snapshot_of};
 use tonic::Status;
@@ -54,7 +54,7 @@ impl LocalNode {
         }
     }
 
-    pub(crate) async fn remove_object(&self, uri: &str, from: Place) -> Result<()> {
+    pub(crate) async fn drop_derived(&self, uri: &str) -> Result<()> {
         if let Some(snapshot) = snapshot_of(uri) {
             self.pool.keeping.discard(|remains| remains.capture.uri == snapshot).await;
             let base = self.machine.bases.path(snapshot);
@@ -64,16 +64,12 @@ impl LocalNode {
                 blocking(move || std::fs::remove_dir_all(base)).await?;
             }
         }
-        let vault = &self.machine.vault;
-        Ok(if from == Place::Node { vault.forget(uri).await } else { vault.remove(uri).await }?)
+        Ok(())
     }
 
     pub(crate) async fn retire(&self, name: &str) -> Result<(), Status> {
         let runtimes = &self.machine.runtimes;
         let needs_it = |spec: &Spec| spec.runtime.id.names().iter().any(|it| it == name);
-        if !runtimes.names().iter().any(|it| it == name) {
-            return Err(Status::not_found(format!("runtime {name} does not exist")));
-        }
         if runtimes.current().id.names().iter().any(|it| it == name) {
             return Err(Status::failed_precondition(format!("{name} is the current one")));
         }
@@ -83,7 +79,10 @@ impl LocalNode {
                 user.actor.key
             )));
         }
-        runtimes.retire(name).map_err(failed)?;
+        self.machine.retire_stored_runtime(name).await.map_err(failed)?;
+        if runtimes.path(name).is_some() {
+            runtimes.retire(name).map_err(failed)?;
+        }
         self.pool.cool(|_, spec| needs_it(spec)).await;
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use hibernal_api::ate::{ActorCrash, WakeTier};
-use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
+use hibernal_api::node::{Instance, Origin, Stop, WakeError, WakeRequest};
 use hibernal_sandbox::Incarnation;
 use hibernal_telemetry::metrics::METRICS;
 use hibernal_telemetry::traces;
@@ -35,7 +35,7 @@ impl LocalNode {
                 tracing::debug!(actor = %actor.key, tier, seconds = took.as_secs_f64(), "woke");
             }
             Err(error) => {
-                let outcome = if matches!(error, WakeError::Refused(_)) { "refused" } else { "crashed" };
+                let outcome = if matches!(error, WakeError::Crashed(_)) { "crashed" } else { "refused" };
                 traces::mark_failed(&span, outcome);
                 METRICS.wake_failures.of([outcome]).inc();
             }
@@ -45,9 +45,13 @@ impl LocalNode {
 
     async fn wake_within_span(&self, request: &WakeRequest) -> Result<Instance, WakeError> {
         let started = Instant::now();
+        let left = self.instances.read().get(&request.actor.key).map(|left| left.actor.clone());
+        if let Some(left) = left {
+            self.end(&left, Stop::Discard).await;
+        }
         let memory = workload::limits(&request.template.definition).memory_with_overhead();
         let seat = self.room.admit(memory).map_err(WakeError::Refused)?;
-        let furnished = self.furnish(request).await.map_err(WakeError::Refused)?;
+        let furnished = self.furnish(request).await?;
         let (sandbox, tier) = (furnished.sandbox.clone(), furnished.tier);
         let running = match self.run(request, furnished, seat, started).await {
             Ok(running) => running,
@@ -106,6 +110,7 @@ impl LocalNode {
                 .greet(&Incarnation { uid: actor.uid.clone(), generation: request.introduction.generation });
             let running = self.new_instance(actor.clone(), note, sandbox.clone(), seat, !is_golden)?;
             *running.stamps.lock() = stamps;
+            running.agenda.lock().policy = request.introduction.policy;
             sandbox.claim().map(|()| running)
         };
         let refused = |error| WakeError::Refused(failed(error));

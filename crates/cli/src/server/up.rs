@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use hibernal_api::node::Node;
 use hibernal_cluster::Doors;
-use hibernal_control::{Api, Control, Endpoint};
+use hibernal_control::{Api, Control, Endpoint, Nodes};
 use hibernal_egress::Egress;
 use hibernal_ingress::Gateway;
 use hibernal_node::LocalNode;
@@ -61,7 +61,7 @@ pub fn run(options: UpOptions) -> Result<()> {
         let node = node_config(&options.node, &options.requests, &dir, runsc.clone(), egress.clone());
         let node = LocalNode::start(node).await?;
         let served = async {
-            let control = Control::start(config, store, node.clone()).await;
+            let control = Control::start(config, store, Nodes::Own(node.clone())).await;
             let control = Arc::new(Api(control.context("cannot start the control plane")?));
             egress.obey(control.clone())?;
             let serving = Serving { api, gateway, tls, credentials };
@@ -119,7 +119,7 @@ async fn serve(
     front_ends.console.stop();
     gateway.shutdown(options.requests.drain_timeout).await;
     control.0.shutdown().await;
-    let left = node.instances().len();
+    let left = node.instances().await?.len();
     ensure!(
         left == 0,
         "{left} actors could not be suspended and are still running; the next `up` adopts them"

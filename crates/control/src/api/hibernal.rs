@@ -1,14 +1,16 @@
 //! `hibernal.v1.Hibernal`.
 
+use std::sync::Arc;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use hibernal_api::ate::Actor;
 use hibernal_api::hibernal::*;
-use hibernal_api::names::ActorKey;
+use hibernal_api::node::Node;
 use hibernal_store::{ActorRecord, SecretRecord, TemplateRecord};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::given;
 use crate::errors::{OnRecord, Result};
@@ -21,22 +23,22 @@ serve! {
 
     checkpoint_actor(CheckpointActorRequest) -> Actor {
         let mode = request.mode();
-        Ok(control.show_actor(control.checkpoint(&given(request.actor), mode).await?))
+        Ok(control.show_actor(control.checkpoint(&given(request.actor), mode).await?).await)
     }
     roll_back_actor(RollBackActorRequest) -> Actor {
-        Ok(control.show_actor(control.roll_back(&given(request.actor), request.generation).await?))
+        Ok(control.show_actor(control.roll_back(&given(request.actor), request.generation).await?).await)
     }
     fork_actor(ForkActorRequest) -> ForkActorResponse {
         let clones = control.fork(&given(request.actor), request.clones).await?;
-        Ok(ForkActorResponse { actors: clones.into_iter().map(|clone| control.show_actor(clone)).collect() })
+        Ok(ForkActorResponse { actors: control.show_actors(clones).await })
     }
     demote_actor(DemoteActorRequest) -> Actor {
         let tier = request.tier();
-        Ok(control.show_actor(control.demote(&given(request.actor), tier).await?))
+        Ok(control.show_actor(control.demote(&given(request.actor), tier).await?).await)
     }
     hold_actor(HoldActorRequest) -> Actor {
         let duration = given(request.duration).try_into().unwrap_or_default();
-        Ok(control.show_actor(control.hold(&given(request.actor), &request.name, duration).await?))
+        Ok(control.show_actor(control.hold(&given(request.actor), &request.name, duration).await?).await)
     }
     preview_template_change(PreviewTemplateChangeRequest) -> PreviewTemplateChangeResponse {
         let kept = control.preview_template_change(&given(request.actor), &given(request.actor_template)).await?;
@@ -44,7 +46,7 @@ serve! {
     }
 
     launch_actor(LaunchActorRequest) -> Actor {
-        Ok(control.show_actor(control.launch(request, &Batch::default()).await?))
+        Ok(control.show_actor(control.launch(request, &Batch::default()).await?).await)
     }
     launch_actors(LaunchActorsRequest) -> BoxStream<ActorResult> {
         Ok(control.launch_all(request.actors))
@@ -63,9 +65,11 @@ serve! {
         control.stream_events(request).await
     }
     list_usage(ListUsageRequest) -> ListUsageResponse {
-        let fits = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
-        let wanted = |key: &ActorKey| fits(&request.atespace, key.atespace.as_str()) && fits(&request.name, key.name.as_str());
-        Ok(ListUsageResponse { actors: control.node.usage(&wanted).await })
+        let request = &request;
+        let each = control.fleet.each(|node| async move { node.usage(&request.atespace, &request.name).await }).await;
+        let mut actors: Vec<_> = each.into_iter().flatten().flatten().collect();
+        actors.sort_by_cached_key(|it| it.actor.clone().map(|actor| (actor.atespace, actor.name)));
+        Ok(ListUsageResponse { actors })
     }
     list_wakes(ListWakesRequest) -> ListWakesResponse {
         Ok(ListWakesResponse { wakes: control.wakes.list(&request.atespace) })
@@ -76,14 +80,21 @@ serve! {
         Ok(RotateSnapshotKeyResponse { rewrapped, key_file: control.keys.file.display().to_string() })
     }
     list_runtimes(ListRuntimesRequest) -> ListRuntimesResponse {
-        let mut runtimes = control.node.runtimes();
+        let each = control.fleet.each(|node| async move { node.runtimes().await }).await;
+        let mut runtimes: Vec<_> = each.into_iter().flatten().flatten().collect();
+        runtimes.sort_by_cached_key(|it| (it.name.clone(), !it.current));
+        runtimes.dedup_by(|a, b| a.name == b.name);
         for runtime in &mut runtimes {
             runtime.snapshots = control.store.count_snapshots_needing(&runtime.name).await.or_internal()?;
         }
         Ok(ListRuntimesResponse { runtimes })
     }
     retire_runtime(RetireRuntimeRequest) -> Runtime {
-        control.node.retire_runtime(&request.name).await?;
+        let name = &request.name;
+        let mut each = control.fleet.each(|node| async move { node.retire_runtime(name).await }).await;
+        // A refusal counts for more than a success, and that for more than a node that never had it.
+        each.sort_by_key(|it| it.as_ref().map_or_else(|it| if it.code() == Code::NotFound { 0 } else { 2 }, |()| 1));
+        each.pop().ok_or_else(|| Status::unavailable("no worker answers"))??;
         let snapshots = control.store.count_snapshots_needing(&request.name).await.or_internal()?;
         Ok(Runtime { name: request.name, current: false, snapshots })
     }
@@ -145,7 +156,7 @@ serve! {
         logs(&control, request).await
     }
     pull_image(PullImageRequest) -> BoxStream<PullImageResponse> {
-        Ok(pull(&control, request.reference))
+        Ok(pull(control.any_node().await?, request.reference))
     };
 
     async fn import_image(
@@ -166,20 +177,23 @@ async fn logs(control: &Control, request: StreamLogsRequest) -> Result<BoxStream
         let (given, names) = (request.container, names.join(", "));
         return Err(Status::invalid_argument(format!("container: there is no {given:?}; it has {names}")));
     }
-    Ok(control.node.logs(&lifecycle::id(&actor)?, request))
+    control.host(&actor).await?.logs(&lifecycle::id(&actor)?, request).await
 }
 
 async fn import(control: &Control, mut pieces: Streaming<ImportImageRequest>) -> Result<ImportImageResponse> {
     let ImportImageRequest { chunk, name } = pieces.message().await?.unwrap_or_default();
     let archive = stream::iter([Ok(chunk)]).chain(pieces.map_ok(|piece| piece.chunk));
-    let images = control.node.import_image(Some(name).filter(|it| !it.is_empty()), Box::pin(archive)).await?;
+    let images = control
+        .any_node()
+        .await?
+        .import_image(Some(name).filter(|it| !it.is_empty()), Box::pin(archive))
+        .await?;
     Ok(ImportImageResponse { images })
 }
 
-fn pull(control: &Control, reference: String) -> BoxStream<PullImageResponse> {
+fn pull(node: Arc<dyn Node>, reference: String) -> BoxStream<PullImageResponse> {
     // A slow reader skips progress, and always gets the last message.
     let (latest, replies) = watch::channel(Ok(PullImageResponse::default()));
-    let node = control.node.clone();
     tokio::spawn(async move {
         let report = |it| drop(latest.send(Ok(PullImageResponse { progress: Some(it), image: None })));
         let pulled = node.pull_image(&reference, &report).await;

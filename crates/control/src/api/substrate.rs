@@ -6,10 +6,10 @@ use hibernal_store::Scope;
 
 use super::given;
 use crate::errors::{Result, check_guards};
+use crate::fleet::show_assignment;
 use crate::lifecycle;
 use crate::locks::Taker;
 use crate::paging::within;
-use crate::workers::show_assignment;
 
 serve! {
     control_server::Control, |control, request, _caller|
@@ -44,16 +44,16 @@ serve! {
     }
 
     create_actor(CreateActorRequest) -> Actor {
-        Ok(control.show_actor(control.create_actor(given(request.actor)).await?))
+        Ok(control.show_actor(control.create_actor(given(request.actor)).await?).await)
     }
     get_actor(GetActorRequest) -> Actor {
-        Ok(control.show_actor(control.addressed(&given(request.actor)).await?))
+        Ok(control.show_actor(control.addressed(&given(request.actor)).await?).await)
     }
     list_actors(ListActorsRequest) -> ListActorsResponse {
         control.list_actors(request).await
     }
     update_actor(UpdateActorRequest) -> Actor {
-        Ok(control.show_actor(control.update_actor(given(request.actor)).await?))
+        Ok(control.show_actor(control.update_actor(given(request.actor)).await?).await)
     }
     delete_actor(DeleteActorRequest) -> Actor {
         let DeleteOptions { uid, version } = given(request.options);
@@ -61,15 +61,15 @@ serve! {
     }
     resume_actor(ResumeActorRequest) -> ResumeActorResponse {
         let (_lock, record, resumed) = control.lock_awake(&given(request.actor), Taker::Call).await?;
-        Ok(ResumeActorResponse { actor: Some(control.show_actor(record)), resumed })
+        Ok(ResumeActorResponse { actor: Some(control.show_actor(record).await), resumed })
     }
     suspend_actor(SuspendActorRequest) -> SuspendActorResponse {
         let record = control.suspend(&given(request.actor), Taker::Call, given(request.options)).await?;
-        Ok(SuspendActorResponse { actor: Some(control.show_actor(record)) })
+        Ok(SuspendActorResponse { actor: Some(control.show_actor(record).await) })
     }
     revert_actor(RevertActorRequest) -> RevertActorResponse {
         let record = control.revert(&given(request.actor)).await?;
-        Ok(RevertActorResponse { actor: Some(control.show_actor(record)) })
+        Ok(RevertActorResponse { actor: Some(control.show_actor(record).await) })
     }
 
     create_actor_egress_policy(CreateActorEgressPolicyRequest) -> EgressPolicy {

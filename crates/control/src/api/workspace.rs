@@ -4,7 +4,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use hibernal_api::admit::Admit;
 use hibernal_api::ate::ObjectRef;
 use hibernal_api::hibernal::*;
-use hibernal_api::node::{GuestCall, Span};
+use hibernal_api::names::ActorKey;
+use hibernal_api::node::{GuestCall, Span, Visit};
+use hibernal_store::ActorRecord;
 use hibernal_telemetry::traces;
 use prost::Message;
 use prost::bytes::Bytes;
@@ -141,22 +143,29 @@ impl Api {
     ) -> Result<BoxStream<Bytes>> {
         let (name, container) = request.take_address();
         let key = lifecycle::key(&name)?;
-        let pass = match self.0.node.admit(&key) {
-            Some(pass) => pass,
+        let visit = match self.visit(&key).await? {
+            Some(visit) => visit,
             None => {
-                let key = key.clone();
-                // The pass is taken under the lock, so that no suspend gets in first.
+                // It is let in under the lock, so that no suspend gets in first.
                 let wake = self.0.detached(async move |control| {
-                    let _awake = control.lock_awake(&name, Taker::Waiter).await?;
-                    control.node.admit(&key).ok_or_else(|| Status::unavailable("the actor has just ended"))
+                    let (_lock, actor, _) = control.lock_awake(&name, Taker::Waiter).await?;
+                    let visit = control.host(&actor).await?.visit(&key).await?;
+                    visit.ok_or_else(|| Status::unavailable("the actor has just ended"))
                 });
                 wake.await?
             }
         };
-        self.0
-            .node
-            .call(&key, pass, GuestCall { container, method, request: request.encode_to_vec(), input, span })
-            .await
+        visit.call(GuestCall { container, method, request: request.encode_to_vec(), input, span }).await
+    }
+
+    /// `None` unless it is taking requests.
+    async fn visit(&self, key: &ActorKey) -> Result<Option<Box<dyn Visit>>> {
+        if let Some(node) = self.0.fleet.own() {
+            return node.visit(key).await;
+        }
+        let actor: ActorRecord = self.0.addressed(&key.to_ref()).await?;
+        let Some(worker) = actor.worker() else { return Ok(None) };
+        Ok(self.0.fleet.ask(worker, 0, |node| async move { node.visit(key).await }).await.flatten())
     }
 }
 

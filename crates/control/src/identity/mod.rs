@@ -133,13 +133,16 @@ impl Control {
                 self.create(record).await?;
             }
         }
-        self.put_to_use(pool, keys, public).map(|()| outcome)
+        self.put_to_use(pool, keys, public)?;
+        if pool == KeyPool::EgressCa {
+            let told = self.fleet.each(|node| async move { node.trust(self.gateway_cas()).await }).await;
+            // A cluster's nodes hear of it again with each lease.
+            told.into_iter().filter(|_| self.fleet.own().is_some()).collect::<Result<()>>()?;
+        }
+        Ok(outcome)
     }
 
     fn put_to_use(&self, pool: KeyPool, mut keys: Vec<Key>, public: Vec<SigningKey>) -> Result<()> {
-        if pool == KeyPool::EgressCa {
-            self.node.trust(public.iter().map(|key| key.certificate.clone()).collect())?;
-        }
         // The active one first, and then the newest.
         keys.reverse();
         keys.sort_by_key(|key| !key.public.active);

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures::future::join_all;
 use hibernal_api::ate::{ActorState, ObjectRef, SnapshotOwner};
-use hibernal_api::node::Stop;
+use hibernal_api::node::{Node, Stop};
 use hibernal_store::{ActorRecord, Record};
-
 use tonic::Status;
 
-use super::{id, leave_worker};
+use super::id;
+use super::loss::go_back;
 use crate::errors::{Result, wrong_state};
+use crate::fleet::home;
 use crate::locks::Taker;
 use crate::{Control, actors, history};
 
@@ -18,6 +20,9 @@ impl Control {
     pub(crate) async fn revert(self: &Arc<Self>, name: &ObjectRef) -> Result<ActorRecord> {
         let (_lock, actor) = self.lock_settled(name, Taker::Call).await?;
         match actor.state() {
+            ActorState::Suspended if !self.stranded(&actor, true).await?.is_empty() => {
+                self.finish_revert(&actor).await
+            }
             // A PENDING snapshot is on its way to storage already, and is not dropped.
             ActorState::Suspended
                 if actor.snapshot().is_some_and(|it| it.owner() == SnapshotOwner::Actor) =>
@@ -53,22 +58,17 @@ impl Control {
             history::add(actor, chosen.clone());
         });
         let reverting = reverting.await?;
-        self.node.tell(&id(&actor)?, &format!("rolled back to snapshot {generation}"));
+        self.tell(&actor, &format!("rolled back to snapshot {generation}")).await;
         self.finish_revert(&reverting).await
     }
 
     pub(crate) async fn finish_revert(&self, actor: &ActorRecord) -> Result<ActorRecord> {
-        let id = id(actor)?;
-        self.node.stop(&id, Stop::Discard).await;
-        let own = actor.snapshot().map(|snapshot| format!("snapshot {}", snapshot.generation));
-        self.node.tell(&id, &format!("will wake from {}", own.as_deref().unwrap_or("its template")));
-        let reverted = self.revise(actor, |actor| {
-            leave_worker(actor, ActorState::Suspended);
-            actor.status_mut().crash = None;
-            // The gap tells the guest that its memory has run before.
-            actor.status_mut().wake_generation += 1;
-        });
-        reverted.await
+        self.end_instance(actor, Stop::Discard).await?;
+        let stranded = self.stranded(actor, true).await?;
+        let reverted = self.revise(actor, |actor| go_back(actor, &stranded)).await?;
+        let own = reverted.snapshot().map(|snapshot| format!("snapshot {}", snapshot.generation));
+        self.tell(actor, &format!("will wake from {}", own.as_deref().unwrap_or("its template"))).await;
+        Ok(reverted)
     }
 
     pub(crate) async fn delete_actor(
@@ -91,11 +91,20 @@ impl Control {
             actor.metadata_mut().delete_time.get_or_insert_with(|| SystemTime::now().into());
         });
         let actor = deleting.await?;
-        self.node.stop(&id(&actor)?, Stop::Delete).await;
+        self.end_instance(&actor, Stop::Delete).await?;
+        self.remove_traces(&actor).await;
         self.delete(&actor).await?;
         self.access.actors_epoch.end();
         self.audiences.tell(&actor.metadata().uid);
         self.launches.vacancy.notify_waiters();
         Ok(actor)
+    }
+
+    /// Its logs and resident copies, wherever it has been.
+    async fn remove_traces(&self, actor: &ActorRecord) {
+        let stop = |node: Arc<dyn Node>| async move { node.stop(&id(actor)?, Stop::Delete).await };
+        let earlier = actor.visited.iter().map(String::as_str).filter(|it| *it != home(actor));
+        let workers: Vec<_> = earlier.chain(actor.worker().is_none().then(|| home(actor))).collect();
+        join_all(workers.into_iter().map(|it| self.fleet.ask(it, actor.metadata().version, stop))).await;
     }
 }

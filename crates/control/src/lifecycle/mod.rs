@@ -1,6 +1,7 @@
 //! An actor's states. Every function here that takes a record expects its actor's lock to be held.
 
 mod discard;
+mod loss;
 mod resume;
 mod save;
 mod settle;
@@ -55,7 +56,6 @@ impl Control {
     }
 
     fn after_write(&self, old: &ActorRecord, new: &ActorRecord) {
-        self.policies.track(new);
         if old.resources.is_some() && new.resources.is_none() {
             self.launches.vacancy.notify_waiters();
         }
@@ -75,8 +75,18 @@ impl Control {
             actor.status_mut().crash = Some(crash);
         });
         let crashed = crashed.await?;
-        self.node.stop(&id, Stop::Discard).await;
+        // What is left has ended, or is found when its node is next compared with the records.
+        let _ = self.end_instance(actor, Stop::Discard).await;
         Ok(crashed)
+    }
+
+    /// It fails if the instance may still be live.
+    async fn end_instance(&self, actor: &ActorRecord, how: Stop) -> Result<()> {
+        let Some(worker) = actor.worker() else { return Ok(()) };
+        if self.member(worker).await?.is_none_or(|member| member.has_fenced(actor)) {
+            return Ok(());
+        }
+        self.host(actor).await?.stop(&id(actor)?, how).await
     }
 }
 

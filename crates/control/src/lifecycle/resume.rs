@@ -1,19 +1,28 @@
 //! SUSPENDED, RESUMING, RUNNING.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef, Worker};
+use hibernal_api::ate::{ActorCrash, ActorState, ObjectRef, OnNodeLoss};
 use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
 use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
+use tonic::{Code, Status};
 use tracing::{Instrument, info_span};
 
 use super::{id, leave_worker, note_completion};
 use crate::errors::{self, Result, wrong_state};
+use crate::fleet::Member;
 use crate::locks::{Lock, Taker};
 use crate::quotas::Demand;
-use crate::{Control, actors, workers};
+use crate::{Control, actors, fleet};
+
+/// In case the news of a build's end on another replica is missed.
+const BUILD_POLL: Duration = Duration::from_secs(2);
+const WORKERS_REMEMBERED: usize = 4;
+/// The refusals that may be one worker's alone.
+const ANOTHER_MAY_DO: [Code; 3] = [Code::ResourceExhausted, Code::Unavailable, Code::Internal];
 
 impl Control {
     /// The actor is running, and not frozen. Also says whether it had to be resumed.
@@ -26,7 +35,10 @@ impl Control {
             let build_ended = self.build_ended.notified();
             let (lock, actor) = self.lock_settled(name, taker).await?;
             match actor.state() {
-                ActorState::Running => return self.node.thaw(&id(&actor)?).map(|()| (lock, actor, false)),
+                ActorState::Running => {
+                    self.host(&actor).await?.thaw(&id(&actor)?).await?;
+                    return Ok((lock, actor, false));
+                }
                 ActorState::Suspended => {}
                 _ if actor.will_recover() => {
                     return Err(Status::unavailable("it has crashed, and will be recovered"));
@@ -34,70 +46,133 @@ impl Control {
                 _ => return Err(wrong_state(&actor, "try again")),
             }
             let template = self.template(&actor.template_uid).await?;
-            let origin = match actor.snapshot().filter(|snapshot| !template.is_golden(snapshot)) {
-                Some(own) => Origin::Snapshot(self.unlock(own).await?, self.ceiling(own, &template).await?),
-                None if template.state() == TemplateState::Building => {
-                    // Without the lock, so that the actor can be deleted meanwhile.
-                    drop(lock);
-                    self.stopping.run_until_cancelled(build_ended).await.ok_or_else(errors::stopping)?;
-                    continue;
-                }
-                None => Origin::Template,
-            };
-            return Ok((lock, self.wake(&actor, &template, origin, self.stopping.clone()).await?, true));
+            if template.state() != TemplateState::Building || actor.snapshot().is_some() {
+                return Ok((lock, self.resume(actor, &template).await?, true));
+            }
+            // Without the lock, so that the actor can be deleted meanwhile.
+            drop(lock);
+            let waited = self.stopping.run_until_cancelled(timeout(BUILD_POLL, build_ended)).await;
+            waited.map(drop).ok_or_else(errors::stopping)?;
         }
     }
 
+    /// For a suspended actor.
+    pub(crate) async fn resume(
+        self: &Arc<Self>,
+        actor: ActorRecord,
+        template: &TemplateRecord,
+    ) -> Result<ActorRecord> {
+        let actor = self.within_reach(actor).await?;
+        let origin = match actor.snapshot().filter(|snapshot| !template.is_golden(snapshot)) {
+            Some(own) => Origin::Snapshot(self.unlock(own).await?, self.ceiling(own, template).await?),
+            None => Origin::Template,
+        };
+        self.wake(actor, template, origin, self.stopping.clone()).await
+    }
+
+    /// On the best worker that will have it.
     #[tracing::instrument(skip_all, fields(hibernal.atespace = actor.metadata().atespace, hibernal.actor = actor.metadata().name))]
     pub(crate) async fn wake(
         &self,
-        actor: &ActorRecord,
+        mut actor: ActorRecord,
         template: &TemplateRecord,
         origin: Origin,
         cancel: CancellationToken,
     ) -> Result<ActorRecord> {
-        let (worker, for_node) = tokio::try_join!(self.place(actor, template), self.for_node(template))?;
-        let room = self.reserve(&actor.metadata().atespace, Demand::Memory(actor.memory_limit)).await?;
-        let resuming = self.revise(actor, |actor| {
-            actors::seed(actor, template);
-            let status = actor.status_mut();
-            status.set_state(ActorState::Resuming);
-            status.worker_assignment = Some(workers::assignment(&worker));
-            status.assigned_node.clone_from(&worker.node_name);
-        });
-        let actor = resuming.await?;
-        drop(room);
-        let why_cold = (origin == Origin::Template).then(|| why_no_golden(template)).flatten();
-        let introduction =
-            actors::introduction(&actor, if actor.is_golden { 0 } else { actor.wake_generation() + 1 });
-        let exit_code = actor.actor.status.as_ref().and_then(|status| Some(status.completion?.exit_code));
-        let request =
-            WakeRequest { actor: id(&actor)?, introduction, exit_code, template: for_node, origin, cancel };
-        match self.node.wake(request).await {
-            Ok(mut instance) => {
-                instance.wake.reason = why_cold.unwrap_or(instance.wake.reason);
-                if !actor.is_golden {
-                    self.wakes.add(actor.reference(), instance.wake.clone());
+        let (mut candidates, for_node) =
+            tokio::try_join!(self.place(&actor, template), self.for_node(template))?;
+        loop {
+            let (member, has_other_cpus) = candidates.take()?;
+            if self.fleet.own().is_none() && actor.snapshot().is_some_and(|it| it.worker != member.name()) {
+                actor = self.upload_newest(actor).await?;
+            }
+            let resuming = self.assign(&actor, template, &member).await?;
+            let generation = if actor.is_golden { 0 } else { actor.wake_generation() + 1 };
+            let request = WakeRequest {
+                actor: id(&actor)?,
+                introduction: actors::introduction(&actor, generation),
+                exit_code: actor.actor.status.as_ref().and_then(|status| Some(status.completion?.exit_code)),
+                template: for_node.clone(),
+                origin: origin.clone(),
+                insists_on_memory: has_other_cpus && matches!(origin, Origin::Snapshot(..)),
+                fails_over: resuming.fails_over,
+                cancel: cancel.clone(),
+            };
+            let node = self.fleet.node(&member, resuming.metadata().version);
+            let outcome = match node.wake(request).await {
+                Err(WakeError::Unanswered(failure)) => match node.instance(&id(&actor)?).await {
+                    Ok(found) => found.ok_or(WakeError::Refused(failure)),
+                    Err(_) => Err(WakeError::Unanswered(failure)),
+                },
+                outcome => outcome,
+            };
+            let refusal = match outcome {
+                Ok(mut instance) => {
+                    let why_cold = (origin == Origin::Template).then(|| why_no_golden(template)).flatten();
+                    instance.wake.reason = why_cold.unwrap_or(instance.wake.reason);
+                    if !actor.is_golden {
+                        self.wakes.add(actor.reference(), instance.wake.clone());
+                    }
+                    return self
+                        .record_running(&resuming, instance, &member)
+                        .instrument(info_span!("record"))
+                        .await;
                 }
-                self.record_running(&actor, instance, &worker).instrument(info_span!("record")).await
-            }
-            Err(WakeError::Refused(refusal)) => {
-                self.revise(&actor, |actor| leave_worker(actor, ActorState::Suspended)).await?;
-                Err(refusal)
-            }
-            Err(WakeError::Crashed(crash)) => {
-                let failure = Status::internal(with_last_lines(&crash));
-                self.record_crash(&actor, *crash).await?;
-                Err(failure)
+                Err(WakeError::Crashed(crash)) => {
+                    let failure = Status::internal(with_last_lines(&crash));
+                    self.record_crash(&resuming, *crash).await?;
+                    return Err(failure);
+                }
+                // It may be running there, so it stays RESUMING until that is known.
+                Err(WakeError::Unanswered(failure)) => return Err(failure),
+                Err(WakeError::Unfit(why)) => Err(why),
+                Err(WakeError::Refused(refusal)) => Ok(refusal),
+            };
+            let unassign = |it: &mut ActorRecord| {
+                leave_worker(it, ActorState::Suspended);
+                it.visited.clone_from(&actor.visited);
+            };
+            actor = self.revise(&resuming, unassign).await?;
+            match refusal {
+                Ok(refusal) if cancel.is_cancelled() || !ANOTHER_MAY_DO.contains(&refusal.code()) => {
+                    return Err(refusal);
+                }
+                Ok(refusal) => candidates.refused(refusal),
+                Err(why) => candidates.unfit(&member, &why),
             }
         }
+    }
+
+    async fn assign(
+        &self,
+        actor: &ActorRecord,
+        template: &TemplateRecord,
+        member: &Member,
+    ) -> Result<ActorRecord> {
+        let _room = self.reserve(&actor.metadata().atespace, Demand::Memory(actor.memory_limit)).await?;
+        member.count_in(actor);
+        let resuming = self.revise(actor, |actor| {
+            actors::seed(actor, template);
+            // A sandbox that outlives its node's process could still write to an external volume.
+            let has_volumes = template.template.volumes.iter().any(|volume| volume.external.is_some());
+            let may_fail_over = actor.policy().on_node_loss() == OnNodeLoss::FailOver && !has_volumes;
+            actor.fails_over = self.fleet.own().is_none() && (may_fail_over || actor.is_golden);
+            actor.visited.retain(|worker| worker != member.name());
+            actor.visited.push(member.name().into());
+            actor.visited.drain(..actor.visited.len().saturating_sub(WORKERS_REMEMBERED));
+            let status = actor.status_mut();
+            status.set_state(ActorState::Resuming);
+            status.worker_assignment = Some(fleet::assignment(&member.worker));
+            status.assigned_node.clone_from(&member.worker.node_name);
+        });
+        resuming.await
     }
 
     pub(super) async fn record_running(
         &self,
         actor: &ActorRecord,
         instance: Instance,
-        worker: &Worker,
+        member: &Member,
     ) -> Result<ActorRecord> {
         let running = self.revise(actor, |actor| {
             actor.resources = Some(instance.resources);
@@ -108,7 +183,7 @@ impl Control {
             status.wake_generation += 1;
             status.last_wake = Some(instance.wake);
             let assignment = status.worker_assignment.get_or_insert_default();
-            assignment.worker_epoch = worker.status.as_ref().map_or(0, |status| status.registered_epoch);
+            assignment.worker_epoch = member.epoch();
             assignment.sandbox_runtime = Some(instance.runtime);
         });
         running.await

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hibernal_api::ate::{self, ActorState, DurabilityMode, ObjectRef, SnapshotFidelity, SnapshotOwner};
-use hibernal_api::node::{CaptureRequest, Captured, Place, Secret, SnapshotRef};
-use hibernal_store::{ActorRecord, NewSnapshot, Record, TemplateRecord};
+use hibernal_api::node::{CaptureRequest, Captured, Secret, SnapshotRef};
+use hibernal_store::{ActorRecord, Error, NewSnapshot, Record, TemplateRecord};
 
 use super::id;
 use crate::errors::{OnRecord, Result, wrong_state};
 use crate::locks::Taker;
 use crate::quotas::Demand;
-use crate::{Control, history, templates};
+use crate::{Control, fleet, history, templates};
 
 /// A snapshot that is whole on the node, and not yet on record.
 pub struct Capture {
@@ -36,24 +36,25 @@ impl Control {
             return Err(wrong_state(actor, "its newest snapshot already has all of it"));
         }
         self.reserve(&actor.metadata().atespace, Demand::Storage).await?;
-        self.save(actor, false, SnapshotFidelity::Unspecified, |_| ()).await
+        self.save(actor, false, SnapshotFidelity::Unspecified, |_, _| ()).await
     }
 
-    /// Adds a snapshot, makes `change` in the same write, and starts the upload.
+    /// Adds a snapshot, makes `change` in the same write, and starts the upload. `change` is given the
+    /// exit code of its job, if that has completed.
     #[tracing::instrument(skip_all, fields(hibernal.atespace = actor.metadata().atespace, hibernal.actor = actor.metadata().name))]
     pub(crate) async fn save(
         self: &Arc<Self>,
         actor: &ActorRecord,
         is_last: bool,
         most: SnapshotFidelity,
-        change: impl FnOnce(&mut ActorRecord),
+        change: impl FnOnce(&mut ActorRecord, Option<i32>),
     ) -> Result<ActorRecord> {
         let capture = self.capture(actor, &self.template(&actor.template_uid).await?, is_last, most).await?;
         let saved = self.record_capture(actor, &capture, |actor| {
             let locality = actor.status_mut().assigned_node.clone();
             history::add(actor, ate::Snapshot { locality, ..capture.snapshot.clone() });
             actor.current_since = None;
-            change(actor);
+            change(actor, capture.captured.exit_code);
         });
         let saved = saved.await?;
         self.after_write(actor, &saved);
@@ -86,10 +87,11 @@ impl Control {
             hash_key,
             is_last,
         };
-        let captured = self.node.capture(request).await?;
+        let captured = self.host(actor).await?.capture(request).await?;
         let assignment = actor.actor.status.as_ref().and_then(|status| status.worker_assignment.as_ref());
         let snapshot = ate::Snapshot {
             uuid,
+            worker: fleet::home(actor).into(),
             owner: owner.into(),
             fidelity: fidelity.into(),
             actor_template_uid: actor.template_uid.clone(),
@@ -122,11 +124,12 @@ impl Control {
             new_objects: captured.new_objects.clone(),
         };
         let recorded = self.store.update(holder, Some(&added), change).await;
-        if recorded.is_err() && matches!(self.store.snapshot(&snapshot.uuid).await, Ok(None)) {
-            for (own, _) in &captured.new_objects {
-                // What stays goes at the next start.
-                let _ = self.node.remove_stored(own, Place::Node).await;
-            }
+        // A write that got no answer may yet land.
+        let has_failed = recorded.as_ref().is_err_and(|error| !matches!(error, Error::Unavailable(..)));
+        if has_failed && matches!(self.store.snapshot(&snapshot.uuid).await, Ok(None)) {
+            let own: Vec<_> = captured.new_objects.iter().map(|(uri, _)| uri.clone()).collect();
+            // What stays goes when the outbox is next cleared.
+            self.fleet.ask(&snapshot.worker, 0, |node| async move { node.forget(&own).await }).await;
         }
         recorded.on::<R>(&holder.reference())
     }

@@ -1,51 +1,59 @@
 //! Making an actor's record and its node agree, by completing or unwinding what was cut short.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use hibernal_api::ate::ActorState::{Crashed, Deleting, Resuming, Reverting, Running, Suspended, Suspending};
-use hibernal_api::ate::{ActorCrash, ActorState, CrashReason, SuspendOptions};
-use hibernal_api::node::{Instance, Stop};
+use hibernal_api::ate::ActorState::{Deleting, Resuming, Reverting, Running, Suspended, Suspending};
+use hibernal_api::ate::{CrashReason, SuspendOptions};
+use hibernal_api::node::Instance;
 use hibernal_store::ActorRecord;
 
 use super::{id, leave_worker};
-use crate::Control;
 use crate::errors::Result;
+use crate::{Control, actors, fleet};
 
 impl Control {
     pub(crate) async fn settle(self: &Arc<Self>, actor: ActorRecord) -> Result<ActorRecord> {
-        let id = id(&actor)?;
-        match (actor.state(), self.node.instance(&id)) {
+        match actor.state() {
             // Its build would hold the lock if it were alive.
             _ if actor.is_golden => self.remove_actor(&actor).await,
-            (Deleting, _) => self.remove_actor(&actor).await,
-            (Reverting, _) => self.finish_revert(&actor).await,
-            (Suspended | Crashed | ActorState::Unspecified, _) => {
-                self.node.stop(&id, Stop::Discard).await;
-                Ok(actor)
-            }
-            (_, Some(Instance { crash: Some(crash), .. })) => self.record_crash(&actor, crash).await,
-            (Running | Suspending, None) => self.record_crash(&actor, lost()).await,
-            // It took no request, so nothing is lost.
-            (Resuming, None) => self.revise(&actor, |actor| leave_worker(actor, Suspended)).await,
-            (Resuming, Some(instance)) => {
-                self.node.carry_on(&id).await?;
-                self.record_running(&actor, instance, &self.own_worker().await?).await
-            }
-            (Running, Some(_)) => {
-                self.policies.track(&actor);
-                self.node.carry_on(&id).await.map(|()| actor)
-            }
-            (Suspending, Some(_)) => self.save_and_stop(&actor, SuspendOptions::default()).await,
+            Deleting => self.remove_actor(&actor).await,
+            Reverting => self.finish_revert(&actor).await,
+            Resuming | Running | Suspending => self.settle_on_worker(actor).await,
+            _ => Ok(actor),
         }
     }
-}
 
-fn lost() -> ActorCrash {
-    ActorCrash {
-        message: "its sandbox is gone, as after a reboot of its machine".into(),
-        crash_time: Some(SystemTime::now().into()),
-        reason: CrashReason::SandboxLost.into(),
-        ..Default::default()
+    /// The record was read before the worker's standing, and an instance carries on only after a write. So
+    /// of a failover and a node's return, one loses, with or without the lock.
+    async fn settle_on_worker(self: &Arc<Self>, actor: ActorRecord) -> Result<ActorRecord> {
+        let (id, worker) = (id(&actor)?, fleet::home(&actor));
+        let Some(member) = self.member(worker).await?.filter(|member| !member.has_fenced(&actor)) else {
+            return self.lose(&actor, CrashReason::NodeLost, &format!("its worker {worker} was lost")).await;
+        };
+        let running = match (actor.state(), self.host(&actor).await?.instance(&id).await?) {
+            (_, Some(Instance { crash: Some(crash), .. })) => return self.record_crash(&actor, crash).await,
+            (Resuming, None) => {
+                let unwind = |actor: &mut ActorRecord| leave_worker(actor, Suspended);
+                return self.revise(&actor, unwind).await;
+            }
+            (_, None) => {
+                let why = "its sandbox is gone, as after a reboot of its machine";
+                return self.lose(&actor, CrashReason::SandboxLost, why).await;
+            }
+            (Suspending, Some(_)) => return self.save_and_stop(&actor, SuspendOptions::default()).await,
+            (Resuming, Some(instance)) => self.record_running(&actor, instance, &member).await?,
+            (_, Some(Instance { is_waiting: false, .. })) => return Ok(actor),
+            (_, Some(_)) if self.fleet.own().is_some() => actor,
+            (_, Some(_)) => {
+                let renew = |actor: &mut ActorRecord| {
+                    actor.status_mut().worker_assignment.get_or_insert_default().worker_epoch =
+                        member.epoch();
+                };
+                self.revise(&actor, renew).await?
+            }
+        };
+        let node = self.host(&running).await?;
+        node.introduce(&id, &actors::introduction(&running, running.wake_generation())).await?;
+        node.carry_on(&id).await.map(|()| running)
     }
 }

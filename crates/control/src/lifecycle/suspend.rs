@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use hibernal_api::ate::{ActorState, DurabilityMode, ObjectRef, SuspendOptions};
-use hibernal_api::node::Stop;
+use hibernal_api::node::{Instance, Stop};
 use hibernal_store::{ActorRecord, Record};
 use tonic::{Code, Status};
 
@@ -50,23 +50,24 @@ impl Control {
         Ok((lock, suspended))
     }
 
-    pub(crate) async fn suspend_all(self: &Arc<Self>) {
-        let suspends =
-            stream::iter(self.node.instances()).for_each_concurrent(saves_at_once(), async |instance| {
-                let key = instance.actor.key;
-                if let Err(error) =
-                    self.suspend(&key.to_ref(), Taker::Waiter, SuspendOptions::default()).await
-                {
-                    tracing::warn!("cannot suspend actor {key}: {}", error.message());
-                }
-            });
+    pub(crate) async fn suspend_all(self: &Arc<Self>, instances: Vec<Instance>) {
+        let suspends = stream::iter(instances).for_each_concurrent(saves_at_once(), async |instance| {
+            let key = instance.actor.key;
+            if let Err(error) = self.suspend(&key.to_ref(), Taker::Waiter, SuspendOptions::default()).await {
+                tracing::warn!("cannot suspend actor {key}: {}", error.message());
+            }
+        });
         suspends.await;
     }
 
     /// Suspends an actor whose job has just completed, so that its results are kept.
     pub(crate) async fn complete(self: &Arc<Self>, name: &ObjectRef) -> Result<()> {
         let (_lock, actor) = self.lock_settled(name, Taker::Housekeeping).await?;
-        let exit_code = self.node.instance(&id(&actor)?).and_then(|instance| instance.exit_code);
+        if actor.state() != ActorState::Running {
+            return Ok(());
+        }
+        let exit_code =
+            self.host(&actor).await?.instance(&id(&actor)?).await?.and_then(|instance| instance.exit_code);
         if exit_code.is_some()
             && !actor.has_completed()
             && self.save_and_stop(&actor, SuspendOptions::default()).await.is_err()
@@ -83,34 +84,44 @@ impl Control {
     ) -> Result<ActorRecord> {
         let (id, name) = (id(actor)?, actor.reference());
         let actor = self.revise(actor, |actor| actor.status_mut().set_state(ActorState::Suspending)).await?;
-        let leave = |actor: &mut ActorRecord| {
+        let leave = |actor: &mut ActorRecord, exit_code| {
             leave_worker(actor, ActorState::Suspended);
-            note_completion(actor, self.node.instance(&id).and_then(|instance| instance.exit_code));
+            note_completion(actor, exit_code);
         };
         let save = async {
             if options.mode() != DurabilityMode::Synchronous {
                 return self.save(&actor, true, options.fidelity(), leave).await;
             }
             // If the upload fails, the snapshot stays as a checkpoint of an actor that goes on.
-            let uploaded =
-                self.upload_newest(self.save(&actor, true, options.fidelity(), |_| ()).await?).await?;
-            self.revise(&uploaded, leave).await
+            let mut exit_code = None;
+            let saved = self.save(&actor, true, options.fidelity(), |_, code| exit_code = code).await?;
+            self.revise(&self.upload_newest(saved).await?, |actor| leave(actor, exit_code)).await
         };
         let failure = match save.await {
             Ok(suspended) => {
-                self.node.stop(&id, Stop::Suspend).await;
+                // If this fails it stays paused, until its node is next compared with the records.
+                let _ = self.end_instance(&actor, Stop::Suspend).await;
                 return Ok(suspended);
             }
             Err(failure) => failure,
         };
         tracing::warn!("cannot suspend actor {}: {}", id.key, failure.message());
-        let unwind = async {
-            self.node.carry_on(&id).await?;
-            self.revise(&self.addressed(&name).await?, |it| it.status_mut().set_state(ActorState::Running))
-                .await
-        };
-        unwind.await.map_err(|_| failure.clone())?;
+        self.unwind_suspend(&name).await.map_err(|_| failure.clone())?;
         let code = if failure.code() == Code::Unavailable { Code::Unavailable } else { Code::Internal };
         Err(Status::new(code, format!("{}; the actor is still running", failure.message())))
+    }
+
+    /// The record comes first, because a write that seemed to fail may have made the actor SUSPENDED.
+    async fn unwind_suspend(&self, name: &ObjectRef) -> Result<()> {
+        let actor: ActorRecord = self.addressed(name).await?;
+        if actor.state() != ActorState::Suspending {
+            return Err(wrong_state(&actor, "try again"));
+        }
+        let running = self.revise(&actor, |it| it.status_mut().set_state(ActorState::Running)).await;
+        // One machine's database is in no doubt, and its disk may be full.
+        if running.is_ok() || self.fleet.own().is_some() {
+            self.host(running.as_ref().unwrap_or(&actor)).await?.carry_on(&id(&actor)?).await?;
+        }
+        running.map(drop)
     }
 }

@@ -92,9 +92,7 @@ async fn serve(listener: TcpListener, actor: ActorId, notebook: Arc<Notebook>, e
             while timeout(CONNECTION_TIMEOUT, &mut connection).await.is_err() && checkpoints.is_busy() {}
         }
         // Only now, so that the reply is in the snapshot.
-        if wants_suspend.into_inner() && !notebook.wants_suspend.swap(true, Ordering::Relaxed) {
-            let _ = events.send((actor.clone(), Event::AskedToSuspend));
-        }
+        notebook.wants_suspend.fetch_or(wants_suspend.into_inner(), Ordering::Relaxed);
         sleep(PAUSE).await;
     }
 }

@@ -7,13 +7,14 @@ mod keeping;
 mod plan;
 mod refill;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::Result;
 use futures::future::join_all;
+use hibernal_api::node::Load;
 use hibernal_sandbox::{Sandbox, Spec};
 use hibernal_snapshot::Stamps;
 use parking_lot::Mutex;
@@ -30,6 +31,7 @@ use crate::machine::Machine;
 /// Measured: gVisor's kernel and file server before a restore, and above the workload's pages after one.
 const PREPARED_BYTES: u64 = 16 << 20;
 const SPARE_BYTES: u64 = 32 << 20;
+const MOST_IMAGES_TOLD: usize = 64;
 
 type Stock = (Arc<Sandbox>, Option<Stamps>);
 
@@ -123,6 +125,20 @@ impl Pool {
         if self.squeezed.swap(squeezed, Ordering::Relaxed) && !squeezed {
             self.changed.notify_one();
         }
+    }
+
+    /// Without what is running.
+    pub fn load(&self) -> Load {
+        let (shelves, mut load) = (self.shelves.lock(), Load::default());
+        let mut images = BTreeSet::new();
+        for (label, shelf) in shelves.iter() {
+            images.extend(&shelf.launch.provenance.images);
+            if let (Label::Spares(uid), false) = (label, shelf.sandboxes.is_empty()) {
+                load.spares.push(uid.clone());
+            }
+        }
+        let images = images.into_iter().take(MOST_IMAGES_TOLD).cloned().collect();
+        Load { images, is_short_of_memory: self.is_squeezed(), ..load }
     }
 
     pub fn is_squeezed(&self) -> bool {

@@ -170,7 +170,7 @@ fn what_was_never_finished_or_recorded_leaves_nothing() {
     assert_eq!(files_under(node.dir.path()), BTreeSet::new());
 
     let [recorded, abandoned] = [1, 2].map(|seed| unsent(&node, seed));
-    node.vault.keep_unsent(&recorded.written.objects).unwrap();
+    node.vault.keep_unsent(&recorded.written.objects, std::time::Duration::ZERO).unwrap();
     assert_eq!(bytes_under(&node.at("outbox")), recorded.written.new_bytes());
     assert!(matches!(node.restore(&abandoned.reference), Err(Error::Missing { .. })));
     node.restore(&recorded.reference).unwrap();
