@@ -83,9 +83,10 @@ def test_lifecycle(client, guest):
 def test_a_stale_handle_merges_its_update_and_spares_a_namesake(client, space, server):
     space.actor(server.guest_template, "one", labels={"a": "1", "b": "2"})
     stale, fresh = client.get("one"), client.get("one")
-    fresh.update(labels={"c": "3"}, policy=hibernal.Policy(on_crash="recover"))
+    fresh.update(labels={"c": "3"}, policy=hibernal.Policy(on_crash="recover", on_node_loss="fail_over"))
     assert stale.update(labels={"a": None}, annotations={"n": "x"}).labels == {"b": "2", "c": "3"}
     assert (stale.annotations, stale.record.policy.on_crash) == ({"n": "x"}, proto.ON_CRASH_RECOVER)
+    assert stale.record.policy.on_node_loss == proto.ON_NODE_LOSS_FAIL_OVER
 
     fresh.delete()
     space.actor(server.guest_template, "one")

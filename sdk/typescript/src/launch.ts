@@ -23,6 +23,7 @@ export interface Policy {
   checkpointEvery?: Duration | undefined;
   keepSnapshots?: number | undefined;
   onCrash?: Word<typeof proto.OnCrash> | undefined;
+  onNodeLoss?: Word<typeof proto.OnNodeLoss> | undefined;
 }
 
 interface FromImage {
@@ -116,5 +117,6 @@ export function toPolicy(policy: Policy): Omit<proto.Policy, "$typeName"> {
     checkpointEvery: toDuration(policy.checkpointEvery),
     keepSnapshots: policy.keepSnapshots ?? 0,
     onCrash: fromWord(proto.OnCrash, policy.onCrash),
+    onNodeLoss: fromWord(proto.OnNodeLoss, policy.onNodeLoss),
   };
 }

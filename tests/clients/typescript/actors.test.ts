@@ -86,7 +86,7 @@ test("a launch carries labels, parameters, a policy, an allow-list and secrets",
     memory: "256Mi",
     labels: { run: "7", old: "x" },
     parameters: { task: "sört" },
-    policy: { suspendAfter: "5m", onCrash: "recover" },
+    policy: { suspendAfter: "5m", onCrash: "recover", onNodeLoss: "fail_over" },
     allow: ["API.example", "tcp://git.example:22"],
     secrets: [{ secret: "key", host: "api.example", env: "KEY" }],
   });

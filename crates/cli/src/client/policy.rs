@@ -29,6 +29,9 @@ pub struct PolicyArgs {
     /// What to do when it crashes
     #[arg(long, value_name = "ACTION", value_enum)]
     on_crash: Option<OnCrash>,
+    /// What to do when its node in a cluster stops answering
+    #[arg(long, value_name = "ACTION", value_enum)]
+    on_node_loss: Option<OnNodeLoss>,
 }
 
 /// The actor's own value, or `None` for its template's.
@@ -44,9 +47,26 @@ enum OnCrash {
     Inherit,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum OnNodeLoss {
+    /// Go on there, until the worker is deleted
+    Wait,
+    /// Be frozen there, and come back elsewhere from the newest snapshot in storage
+    FailOver,
+    /// Do as the template says
+    Inherit,
+}
+
 impl PolicyArgs {
-    pub const FLAGS: [&str; 6] =
-        ["freeze_after", "suspend_after", "delete_after", "checkpoint_every", "keep_snapshots", "on_crash"];
+    pub const FLAGS: [&str; 7] = [
+        "freeze_after",
+        "suspend_after",
+        "delete_after",
+        "checkpoint_every",
+        "keep_snapshots",
+        "on_crash",
+        "on_node_loss",
+    ];
 
     pub fn apply(self, actor: &mut Actor) {
         actor.policy = self.over(actor.policy);
@@ -60,6 +80,12 @@ impl PolicyArgs {
             Some(OnCrash::Inherit) => ate::OnCrash::Unspecified,
             None => old.on_crash(),
         };
+        let on_node_loss = match self.on_node_loss {
+            Some(OnNodeLoss::Wait) => ate::OnNodeLoss::Wait,
+            Some(OnNodeLoss::FailOver) => ate::OnNodeLoss::FailOver,
+            Some(OnNodeLoss::Inherit) => ate::OnNodeLoss::Unspecified,
+            None => old.on_node_loss(),
+        };
         let new = Policy {
             freeze_after: self.freeze_after.unwrap_or(old.freeze_after),
             suspend_after: self.suspend_after.unwrap_or(old.suspend_after),
@@ -67,6 +93,7 @@ impl PolicyArgs {
             checkpoint_every: self.checkpoint_every.unwrap_or(old.checkpoint_every),
             keep_snapshots: self.keep_snapshots.map_or(old.keep_snapshots, Option::unwrap_or_default),
             on_crash: on_crash.into(),
+            on_node_loss: on_node_loss.into(),
         };
         (new != Policy::default()).then_some(new)
     }

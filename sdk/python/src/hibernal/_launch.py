@@ -13,6 +13,7 @@ from .errors import InvalidArgument
 Command = str | Sequence[AnyPath]
 
 _ON_CRASH = {"stay": proto.ON_CRASH_STAY, "recover": proto.ON_CRASH_RECOVER}
+_ON_NODE_LOSS = {"wait": proto.ON_NODE_LOSS_WAIT, "fail_over": proto.ON_NODE_LOSS_FAIL_OVER}
 _IMAGE_ONLY = ("command", "env", "cpus", "memory", "disk")
 # Well inside the server's limits on one request.
 _BATCH_ACTORS = 2000
@@ -29,6 +30,7 @@ class Policy:
     checkpoint_every: Duration | None = None
     keep_snapshots: int | None = None
     on_crash: Literal["stay", "recover"] | None = None
+    on_node_loss: Literal["wait", "fail_over"] | None = None
 
     def record(self) -> proto.Policy:
         return proto.Policy(
@@ -38,6 +40,9 @@ class Policy:
             checkpoint_every=_values.duration(self.checkpoint_every),
             keep_snapshots=self.keep_snapshots,
             on_crash=_values.choice("on_crash", self.on_crash, _ON_CRASH) if self.on_crash else None,
+            on_node_loss=(
+                _values.choice("on_node_loss", self.on_node_loss, _ON_NODE_LOSS) if self.on_node_loss else None
+            ),
         )
 
 
