@@ -228,6 +228,25 @@ need_kubernetes() {
     [[ -x $KUBERNETES_BIN/kube-apiserver ]] || die "KUBERNETES_BIN names $KUBERNETES_BIN, which has no kube-apiserver"
 }
 
+newest_postgres() { compgen -G '/usr/lib/postgresql/*/bin/initdb' | sort --version-sort | tail -n 1; }
+
+# Sets $POSTGRES_BIN to the directory of PostgreSQL's programs. Tests and benchmarks start servers of their own.
+need_postgres() {
+    local setting=/etc/postgresql-common/createcluster.d/hibernal.conf initdb
+    if [[ -z ${POSTGRES_BIN:-} ]]; then
+        if [[ -z $(newest_postgres) ]]; then
+            # The package would otherwise create a cluster for the system.
+            as_root install -D -m 644 /dev/null "$setting"
+            as_root tee "$setting" <<<'create_main_cluster = false' >/dev/null
+            (need_packages postgresql) || true
+            as_root rm "$setting"
+        fi
+        initdb=$(newest_postgres) || die "cannot install PostgreSQL: set POSTGRES_BIN to the directory of its initdb"
+        export POSTGRES_BIN=${initdb%/*}
+    fi
+    [[ -x $POSTGRES_BIN/initdb ]] || die "POSTGRES_BIN names $POSTGRES_BIN, which has no initdb"
+}
+
 # Sets $WEED to SeaweedFS, which the tests use as S3.
 need_seaweedfs() {
     local prefix=$CACHE/seaweedfs-$SEAWEEDFS_VERSION

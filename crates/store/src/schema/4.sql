@@ -1,6 +1,10 @@
 -- Format version 4: a cluster's members and leases. The column `uploading` of an actor now names the worker
 -- that has its newest snapshot that is not in storage.
 
+-- Set while a worker that it has left may still have its external volumes.
+ALTER TABLE actors ADD COLUMN detaching TEXT;
+CREATE INDEX actors_detaching ON actors (detaching) WHERE detaching IS NOT NULL;
+
 CREATE TABLE members (
     uid TEXT PRIMARY KEY,
     atespace TEXT NOT NULL,
