@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::gate::Gate;
+use crate::lease::Tenure;
 use crate::names::ActorKey;
 
 /// Long enough to outlast the SYN retries toward an app whose accept queue is full.
@@ -46,7 +47,12 @@ pub struct Entrance {
 impl Entrance {
     /// A closed entrance.
     pub fn new(dialer: impl Dialer) -> Self {
-        Self { gate: Arc::default(), dialer: Arc::new(dialer) }
+        Self::under(None, dialer)
+    }
+
+    /// See [`Gate::under`].
+    pub fn under(tenure: Option<Arc<Tenure>>, dialer: impl Dialer) -> Self {
+        Self { gate: Arc::new(Gate::under(tenure)), dialer: Arc::new(dialer) }
     }
 
     /// Connects to a port of the instance, whether or not the entrance is open.

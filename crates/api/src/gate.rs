@@ -9,10 +9,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::{fmt, task};
 
+use futures::FutureExt;
 use tokio::sync::Notify;
+
+use crate::lease::Tenure;
 
 const OPEN: usize = 1;
 /// Set once anyone has waited for a drain; until then the last pass has nobody to tell.
@@ -27,9 +30,15 @@ pub struct Gate {
     state: AtomicUsize,
     changed: Notify,
     cut: Latch,
+    tenure: Option<Arc<Tenure>>,
 }
 
 impl Gate {
+    /// While its tenure does not hold, it admits nobody, and what runs under [`Self::unless_cut`] stands still.
+    pub fn under(tenure: Option<Arc<Tenure>>) -> Self {
+        Self { tenure, ..Self::default() }
+    }
+
     /// Starts admitting, or starts again after a failed suspend. Does nothing after a cut.
     pub fn open(&self) {
         self.state.fetch_or(OPEN, SeqCst);
@@ -49,7 +58,15 @@ impl Gate {
     }
 
     pub fn is_open(&self) -> bool {
-        self.state.load(SeqCst) & OPEN != 0 && !self.cut.is_set()
+        self.state.load(SeqCst) & OPEN != 0 && !self.is_barred()
+    }
+
+    fn is_barred(&self) -> bool {
+        self.cut.is_set() || self.lapsed().is_some()
+    }
+
+    fn lapsed(&self) -> Option<&Tenure> {
+        self.tenure.as_deref().filter(|tenure| !tenure.holds())
     }
 
     pub fn is_cut(&self) -> bool {
@@ -57,7 +74,7 @@ impl Gate {
     }
 
     pub fn admit(self: &Arc<Self>) -> Option<Pass> {
-        let enter = |state| (state & OPEN != 0 && !self.cut.is_set()).then_some((state | USED) + ONE_PASS);
+        let enter = |state| (state & OPEN != 0 && !self.is_barred()).then_some((state | USED) + ONE_PASS);
         self.state.fetch_update(SeqCst, SeqCst, enter).ok()?;
         Some(Pass(self.clone()))
     }
@@ -81,7 +98,15 @@ impl Gate {
 
     /// Runs `work`, or drops it as soon as the gate is cut.
     pub async fn unless_cut<F: Future>(&self, work: F) -> Option<F::Output> {
-        self.cut.unless_set(work).await
+        let (mut work, mut stall) = (pin!(work), None);
+        let while_held = poll_fn(|cx| {
+            while let Some(tenure) = self.lapsed() {
+                ready!(stall.get_or_insert_with(|| tenure.until_holding(true).boxed()).poll_unpin(cx));
+                stall = None;
+            }
+            work.as_mut().poll(cx)
+        });
+        self.cut.unless_set(while_held).await
     }
 
     async fn wait_until(&self, condition: impl Fn() -> bool) {

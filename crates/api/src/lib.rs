@@ -14,6 +14,7 @@ pub mod fidelity;
 mod field;
 pub mod gate;
 pub mod hosts;
+pub mod lease;
 pub mod location;
 pub mod manifest;
 mod messages;

@@ -225,7 +225,7 @@ pub struct Description {
 }
 
 /// What placement goes by.
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, prost::Message)]
 pub struct Load {
     #[prost(int32, tag = "1")]
     pub actors: i32,

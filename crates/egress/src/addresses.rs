@@ -9,6 +9,7 @@ use std::time::Duration;
 use hibernal_api::cached::{BRIEFLY, Cached, Epoch};
 use hibernal_proxy::{Refusal, Socket};
 use ipnet::IpNet;
+use parking_lot::RwLock;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -47,6 +48,7 @@ pub struct Address {
 pub struct Addresses {
     allow_private: Vec<IpNet>,
     control_ports: Vec<u16>,
+    pub shunned: RwLock<Vec<SocketAddr>>,
     answers: Cached<String, Arc<[Address]>>,
 }
 
@@ -71,7 +73,7 @@ fn is_own(ip: IpAddr) -> bool {
 
 impl Addresses {
     pub fn new(allow_private: Vec<IpNet>, control_ports: Vec<u16>) -> Self {
-        Self { allow_private, control_ports, answers: Cached::new(MOST_NAMES) }
+        Self { allow_private, control_ports, shunned: RwLock::default(), answers: Cached::new(MOST_NAMES) }
     }
 
     /// The address is not named, since that would tell an actor about networks that it may not see.
@@ -79,10 +81,13 @@ impl Addresses {
         let ip = carried(ip).map_or(ip, IpAddr::V4);
         let is_in = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&ip));
         let is_private = is_own || is_in(&PRIVATE) || (ip.is_ipv6() && !PUBLIC_V6.contains(&ip));
+        let is_it = |it: &SocketAddr| it.port() == port && (is_own || it.ip().to_canonical() == ip);
         if is_in(&NEVER) {
             Err(forbidden("its address is link-local or a metadata service's, which is never allowed"))
         } else if is_own && self.control_ports.contains(&port) {
             Err(forbidden("it is one of the server's own ports, which is never allowed"))
+        } else if self.shunned.read().iter().any(is_it) {
+            Err(forbidden("it is the control plane's port, which is never allowed"))
         } else if is_private && !is_in(&self.allow_private) {
             Err(forbidden("its address is private, or the node's; --egress-allow-private opens a range"))
         } else {
@@ -167,6 +172,9 @@ mod tests {
             assert_eq!(passes(public, true, 443), [false, true], "{public}");
             assert_eq!(passes(public, true, 8443), [false, false], "{public}");
         }
+        open.shunned.write().push("10.1.1.1:7443".parse().unwrap());
+        assert_eq!(passes("::ffff:10.1.1.1", false, 7443), [false, false]);
+        assert_eq!(passes("10.1.1.2", false, 7443), [false, true]);
         for private in [
             "10.1.1.1",
             "127.0.0.2",

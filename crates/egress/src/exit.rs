@@ -8,6 +8,7 @@ use std::{io, mem};
 
 use hibernal_api::cached::{Cached, Valid};
 use hibernal_api::gate::Gate;
+use hibernal_api::lease::Tenure;
 use hibernal_api::node::ActorId;
 use hibernal_proxy::{Acceptor, Refusal};
 use http::{HeaderValue, StatusCode};
@@ -58,17 +59,18 @@ pub(crate) struct State {
 }
 
 impl Egress {
-    /// `log` takes whole lines of the audit log.
+    /// `log` takes whole lines of the audit log. While `tenure` does not hold, every connection stands still.
     pub fn open(
         self: &Arc<Self>,
         actor: ActorId,
         sockets: Sockets,
+        tenure: Option<Arc<Tenure>>,
         log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Exit {
         let state = Arc::new(State {
             egress: self.clone(),
             actor,
-            gate: Arc::default(),
+            gate: Arc::new(Gate::under(tenure)),
             audit: Audit::new(log),
             lookups: Arc::new(Semaphore::new(MOST_LOOKUPS)),
             links: Arc::new(Semaphore::new(MOST_LINKS)),

@@ -1,6 +1,7 @@
 //! What every actor's exit shares.
 
 use std::io;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -58,6 +59,11 @@ impl Egress {
     /// Until this, the connections of adopted actors wait.
     pub fn obey(&self, authority: Arc<dyn Authority>) -> io::Result<()> {
         self.authority.set(authority).map_err(|_| io::ErrorKind::AlreadyExists.into())
+    }
+
+    /// Closes these, which are a cluster's control plane, in place of the last.
+    pub fn shun(&self, replicas: Vec<SocketAddr>) {
+        *self.addresses.shunned.write() = replicas;
     }
 
     /// The roots that it trusts for origins, each as PEM.

@@ -129,6 +129,10 @@ impl Session {
         self.last_pool.replace(Rc::downgrade(lease.pool()));
         let request = Outgoing::new(head, |_| false)?;
         self.inject(&decision, &mut request.head.headers, line).await?;
+        // Its credential may have been long in coming.
+        if !self.exit.gate.is_open() {
+            return Err(stopping());
+        }
         let origin = Origin {
             host: decision.host.clone(),
             port: self.port,

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod child;
+pub mod clock;
 pub mod heap;
 pub mod loop_device;
 #[cfg(feature = "memmap2")]

@@ -69,11 +69,13 @@ impl LocalNode {
         let (vault, golden, previous) = (&self.machine.vault, golden.as_ref(), previous.as_ref());
         let writer = Writer::create(vault, snapshot.clone(), provenance, *hash_key, golden, previous, stamps);
 
+        let unfenced = running.unfenced().await?;
         let began = Instant::now();
         let (writer, paused) = tokio::join!(writer, running.pause().instrument(info_span!("pause")));
         let filled = async { fill(writer?, paused.map(|()| running)?, *fidelity).await }.await;
         // The image of memory is a copy, so the workload need not wait for it to be stored.
         let released = if *is_last { Ok(()) } else { running.release().await };
+        drop(unfenced);
         running.meter.lock().note_capture(began);
         let writer = filled?;
         released?;

@@ -32,6 +32,7 @@ impl Agenda {
 
 impl Running {
     pub fn chore(&self) -> Option<Chore> {
+        self.fence.check().ok()?;
         if self.notebook.wants_suspend.load(Ordering::Relaxed) {
             return Some(Chore::Suspend);
         }

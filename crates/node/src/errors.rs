@@ -13,7 +13,10 @@ pub fn not_running() -> Status {
 
 /// It is the node's fault, unless an image or a snapshot is to blame.
 pub fn failed(error: impl Into<anyhow::Error>) -> Status {
-    let error = error.into();
+    let error = match error.into().downcast::<Status>() {
+        Ok(status) => return status,
+        Err(error) => error,
+    };
     let code = match error.downcast_ref() {
         Some(Error::Unreachable { .. }) => Code::Unavailable,
         Some(Error::Io(_)) => Code::Internal,

@@ -44,6 +44,10 @@ impl Meter {
         (self.saved, self.cpu) = (began, None);
     }
 
+    pub fn note_activity(&mut self, now: Instant) {
+        self.active = now;
+    }
+
     fn sample(&mut self, now: Instant, cpu: CpuTime, is_wanted: bool) -> Activity {
         let (before, period) = (self.cpu.replace(cpu).unwrap_or(cpu), now - self.sampled);
         self.excess =

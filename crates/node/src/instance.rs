@@ -20,6 +20,7 @@ use tokio::net::TcpSocket;
 
 use crate::chores::Agenda;
 use crate::desk::Desk;
+use crate::fence::Fence;
 use crate::idle::Meter;
 use crate::logs::Recorder;
 use crate::machine::SANDBOX_CLASS;
@@ -36,6 +37,7 @@ pub struct Running {
     pub sandbox: Arc<Sandbox>,
     pub notebook: Arc<Notebook>,
     pub entrance: Entrance,
+    pub fence: Fence,
     /// Always open. It only counts the calls that are activity, and that a suspend does not wait for.
     pub lasting_calls: Arc<Gate>,
     pub had_completed: AtomicBool,
@@ -114,8 +116,9 @@ impl Running {
             holds: self.notebook.holds(),
             exit_code: self.sandbox.exit_code().or_else(|| self.notebook.read(|note| note.exit_code)),
             had_completed: self.had_completed.load(Ordering::Relaxed),
-            is_waiting: self.notebook.read(|note| note.is_held)
-                || (!self.entrance.is_open() && self.meter.lock().frozen_since.is_none()),
+            is_waiting: self.fence.is_up()
+                || (self.notebook.read(|note| note.is_held)
+                    || (!self.entrance.is_open() && self.meter.lock().frozen_since.is_none())),
         }
     }
 }
@@ -128,6 +131,7 @@ impl LocalNode {
         note: Note,
         sandbox: Arc<Sandbox>,
         seat: Seat,
+        fence: Fence,
         has_desk: bool,
     ) -> Result<Arc<Running>> {
         let notebook = Notebook::new(sandbox.clone(), note);
@@ -142,10 +146,16 @@ impl LocalNode {
             agenda: Mutex::default(),
             runtime: self.machine.describe_runtime(&sandbox.spec().runtime.id),
             had_completed: AtomicBool::new(false),
-            exit: self.machine.egress.open(actor.clone(), sockets, self.logs.audit(&actor.uid)),
+            exit: self.machine.egress.open(
+                actor.clone(),
+                sockets,
+                fence.tenure.clone(),
+                self.logs.audit(&actor.uid),
+            ),
             desk: has_desk.then(desk).transpose()?,
             recorder,
-            entrance: Entrance::new(ActorNetwork(Arc::downgrade(sandbox.network()))),
+            entrance: Entrance::under(fence.tenure.clone(), ActorNetwork(Arc::downgrade(sandbox.network()))),
+            fence,
             actor,
             sandbox,
             notebook,
@@ -160,6 +170,7 @@ impl LocalNode {
     pub(crate) fn enlist(&self, running: &Arc<Running>) {
         *running.meter.lock() = Meter::new(Instant::now());
         self.instances.write().insert(running.actor.key.clone(), running.clone());
+        running.watch_lease();
         let (watched, events) = (running.clone(), self.events.clone());
         tokio::spawn(async move {
             // A stop cuts the entrance first, so the end that follows is no crash.
@@ -180,7 +191,8 @@ impl LocalNode {
         let seat = self.room.squeeze_in(sandbox.spec().limits.memory_with_overhead());
         // It fails only for a sandbox that has died, which the watch will tell.
         let _ = sandbox.thaw();
-        let running = self.new_instance(actor, note, Arc::new(sandbox), seat, true)?;
+        let fence = self.fence(note.fails_over);
+        let running = self.new_instance(actor, note, Arc::new(sandbox), seat, fence, true)?;
         running.notebook.keep()?;
         running.recorder.tell("adopted by a restarted server");
         self.enlist(&running);

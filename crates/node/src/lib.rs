@@ -10,6 +10,7 @@ mod chores;
 mod crash;
 mod desk;
 mod errors;
+mod fence;
 mod fit;
 mod furnish;
 mod hook;
@@ -40,6 +41,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use hibernal_api::lease::Lease;
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{ActorId, Event};
 pub use hibernal_snapshot::view::serve as serve_view;
@@ -48,6 +50,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use crate::fit::saved_with;
 use crate::instance::Running;
 use crate::logs::Logs;
 use crate::machine::Machine;
@@ -68,7 +71,11 @@ pub struct Config {
     pub egress: Arc<hibernal_egress::Egress>,
     /// A command that runs [`serve_view`] on the arguments that are added to it.
     pub view_server: fn() -> std::process::Command,
+    /// In a cluster.
+    pub lease: Option<Arc<Lease>>,
     pub max_actors: usize,
+    /// What its sandboxes may use between them, which below stands for the machine's memory.
+    pub memory: Option<u64>,
     /// The most that running actors' memory limits may add up to, over the machine's memory.
     pub overcommit: Option<f64>,
     /// The most that idle sandboxes may hold. By default a quarter of the machine's memory.
@@ -87,6 +94,7 @@ pub struct LocalNode {
     logs: Logs,
     instances: RwLock<HashMap<ActorKey, Arc<Running>>>,
     room: Arc<Room>,
+    lease: Option<Arc<Lease>>,
     drain_timeout: Duration,
     events: Events,
     unheard: tokio::sync::Mutex<mpsc::UnboundedReceiver<(ActorId, Event)>>,
@@ -98,14 +106,17 @@ impl LocalNode {
     /// Adopts the sandboxes that an earlier server left. They take no requests until they are told to
     /// carry on.
     pub async fn start(config: Config) -> Result<Arc<Self>> {
-        let (machine, memory) = (Arc::new(Machine::open(&config)?), machine::memory_bytes());
+        let (machine, installed) = (Arc::new(Machine::open(&config)?), machine::memory_bytes());
+        let offered = config.memory.unwrap_or(installed);
+        let memory = offered.min(installed);
         let (events, unheard) = mpsc::unbounded_channel();
         let node = Arc::new(Self {
             pool: Pool::start(machine.clone(), config.pool_memory.unwrap_or(memory / 4)),
             machine,
             logs: Logs::new(config.data_dir.join("logs")),
             instances: RwLock::default(),
-            room: Room::new(config.max_actors, config.overcommit.map(|ratio| (memory as f64 * ratio) as u64)),
+            room: Room::new(config.max_actors, config.overcommit.map(|ratio| (offered as f64 * ratio) as u64)),
+            lease: config.lease.clone(),
             drain_timeout: config.drain_timeout,
             events,
             unheard: unheard.into(),
@@ -117,7 +128,8 @@ impl LocalNode {
         for (sandbox, note) in adopted {
             node.adopt(sandbox, &note).await?;
         }
-        node.watcher.spawn(node.clone().watch_resources(config.memory_reserve.unwrap_or(memory / 20)));
+        let reserve = config.memory_reserve.unwrap_or(memory / 20);
+        node.watcher.spawn(node.clone().watch_resources(reserve, config.memory));
         node.watcher.spawn(node.clone().tell_of_chores());
         Ok(node)
     }

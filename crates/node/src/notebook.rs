@@ -39,6 +39,8 @@ pub struct Note {
     pub trust_bundles: Vec<BundleFile>,
     /// Its job's. A guest that was paused for the suspend that follows cannot tell it again.
     pub exit_code: Option<i32>,
+    #[serde(default)]
+    pub fails_over: bool,
 }
 
 /// A note that is kept with its sandbox from when the instance is running until it is stopped.

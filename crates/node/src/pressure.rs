@@ -13,10 +13,11 @@ const PERIOD: Duration = Duration::from_secs(1);
 const CAUTION: Duration = Duration::from_secs(10);
 
 impl LocalNode {
-    pub(crate) async fn watch_resources(self: Arc<Self>, reserve: u64) {
+    pub(crate) async fn watch_resources(self: Arc<Self>, reserve: u64, allowed: Option<u64>) {
         let mut last_short = None;
         while self.closing.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
-            let available = available_bytes();
+            let unused = allowed.map(|bytes| bytes.saturating_sub(self.machine.host.memory_used()));
+            let available = available_bytes().into_iter().chain(unused).min();
             self.take_census(available);
             let lacking = available.map_or(0, |available| reserve.saturating_sub(available));
             if lacking > 0 {

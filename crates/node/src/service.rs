@@ -110,6 +110,7 @@ impl Node for LocalNode {
 
     async fn capture(&self, request: CaptureRequest) -> Result<Captured, Status> {
         let running = self.running(&request.actor).ok_or_else(not_running)?;
+        running.fence.check()?;
         self.take_snapshot(&running, request).await.map_err(failed)
     }
 
@@ -121,16 +122,23 @@ impl Node for LocalNode {
     }
 
     async fn carry_on(&self, actor: &ActorId) -> Result<(), Status> {
-        self.running(actor).ok_or_else(not_running)?.release().await.map_err(failed)
+        let running = self.running(actor).ok_or_else(not_running)?;
+        running.fence.join_term()?;
+        let _unfenced = running.unfenced().await?;
+        running.release().await.map_err(failed)
     }
 
     async fn freeze(&self, actor: &ActorId, patiently: bool) -> Result<(), Status> {
         let patience = if patiently { self.drain_timeout } else { Duration::ZERO };
-        self.running(actor).ok_or_else(not_running)?.freeze(patience).await
+        let running = self.running(actor).ok_or_else(not_running)?;
+        let _unfenced = running.unfenced().await?;
+        running.freeze(patience).await
     }
 
     async fn thaw(&self, actor: &ActorId) -> Result<(), Status> {
-        self.running(actor).ok_or_else(not_running)?.thaw()
+        let running = self.running(actor).ok_or_else(not_running)?;
+        let _unfenced = running.unfenced().await?;
+        running.thaw()
     }
 
     async fn hold(&self, actor: &ActorId, name: &str, duration: Duration) -> Result<(), Status> {

@@ -10,6 +10,7 @@ impl LocalNode {
         if let Some(running) = self.running(actor) {
             self.instances.write().remove(&actor.key);
             running.entrance.cut();
+            running.fence.end();
             running.sandbox.hang_up();
             running.notebook.withdraw();
             running.exit.close().await;

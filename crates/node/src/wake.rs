@@ -13,6 +13,7 @@ use tracing::field::Empty;
 use tracing::{Instrument, info_span};
 
 use crate::errors::{cancelled, failed};
+use crate::fence::Fence;
 use crate::furnish::{Furnished, Start};
 use crate::identity::{self, Identity};
 use crate::instance::Running;
@@ -45,6 +46,9 @@ impl LocalNode {
 
     async fn wake_within_span(&self, request: &WakeRequest) -> Result<Instance, WakeError> {
         let started = Instant::now();
+        let fence = self.fence(request.fails_over);
+        fence.join_term().map_err(WakeError::Refused)?;
+        let _watch = fence.cancel_on_lapse(&request.cancel);
         let left = self.instances.read().get(&request.actor.key).map(|left| left.actor.clone());
         if let Some(left) = left {
             self.end(&left, Stop::Discard).await;
@@ -53,7 +57,7 @@ impl LocalNode {
         let seat = self.room.admit(memory).map_err(WakeError::Refused)?;
         let furnished = self.furnish(request).await?;
         let (sandbox, tier) = (furnished.sandbox.clone(), furnished.tier);
-        let running = match self.run(request, furnished, seat, started).await {
+        let running = match self.run(request, furnished, seat, fence, started).await {
             Ok(running) => running,
             Err(error) => {
                 sandbox.destroy().await;
@@ -75,6 +79,7 @@ impl LocalNode {
         request: &WakeRequest,
         furnished: Furnished,
         seat: Seat,
+        fence: Fence,
         started: Instant,
     ) -> Result<Arc<Running>, WakeError> {
         let Furnished { sandbox, stamps, tier, provenance, fidelity, start } = furnished;
@@ -94,6 +99,7 @@ impl LocalNode {
             took: None,
             is_held: false,
             exit_code: None,
+            fails_over: request.fails_over,
             holds: Default::default(),
             trust_bundles: trust::bundle_files(&template.definition),
         };
@@ -108,7 +114,7 @@ impl LocalNode {
             }
             sandbox
                 .greet(&Incarnation { uid: actor.uid.clone(), generation: request.introduction.generation });
-            let running = self.new_instance(actor.clone(), note, sandbox.clone(), seat, !is_golden)?;
+            let running = self.new_instance(actor.clone(), note, sandbox.clone(), seat, fence, !is_golden)?;
             *running.stamps.lock() = stamps;
             running.agenda.lock().policy = request.introduction.policy;
             sandbox.claim().map(|()| running)
@@ -116,7 +122,9 @@ impl LocalNode {
         let refused = |error| WakeError::Refused(failed(error));
         let running = info_span!("hand over").in_scope(hand_over).map_err(refused)?;
 
-        match request.cancel.run_until_cancelled(get_ready(request, &running, start)).await {
+        let ready = request.cancel.run_until_cancelled(get_ready(request, &running, start)).await;
+        running.fence.check().map_err(WakeError::Refused)?;
+        match ready {
             Some(Ok(())) => {}
             Some(Err(crash)) => return Err(WakeError::Crashed(Box::new(running.explain(*crash).await))),
             None => return Err(WakeError::Refused(cancelled())),

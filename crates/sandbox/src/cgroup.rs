@@ -165,11 +165,11 @@ impl Cgroup {
         let bytes = |label| {
             text.lines().find_map(|line| line.strip_prefix(label)?.parse::<u64>().ok()).unwrap_or_default()
         };
-        let [private, files] = match self.layout {
-            Layout::Unified => ["anon ", "file "].map(bytes),
-            Layout::Hybrid => ["rss ", "cache "].map(bytes),
+        let [private, files, shared] = match self.layout {
+            Layout::Unified => ["anon ", "file ", "shmem "].map(bytes),
+            Layout::Hybrid => ["total_rss ", "total_cache ", "total_shmem "].map(bytes),
         };
-        (private + bytes("shmem "), files.saturating_sub(bytes("shmem ")))
+        (private + shared, files.saturating_sub(shared))
     }
 
     pub(crate) fn procs_file(&self) -> io::Result<File> {

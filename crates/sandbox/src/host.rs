@@ -85,6 +85,11 @@ impl Host {
         Ok(adopted)
     }
 
+    /// By all its sandboxes, without the cache of their files.
+    pub fn memory_used(&self) -> u64 {
+        self.cgroup.memory_used().0
+    }
+
     /// Removes the tmpfs and the cgroup, unless a sandbox is left in them.
     pub fn close(&self) {
         if fs::read_dir(&self.dir).is_ok_and(|mut left| left.next().is_none()) {

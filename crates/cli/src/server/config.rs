@@ -131,6 +131,8 @@ pub fn node_config(
         },
         egress,
         view_server: super::view_server,
+        lease: None,
+        memory: None,
         max_actors: options.max_actors.into(),
         pool_memory: options.pool_memory,
         overcommit: options.overcommit,
