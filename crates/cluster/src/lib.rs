@@ -3,9 +3,15 @@
 mod authority;
 pub mod identity;
 mod join;
+mod lease;
 mod link;
 mod listener;
+pub mod node_client;
+pub mod node_server;
+mod node_wire;
 mod peer;
+pub mod registry;
+pub mod registry_client;
 
 pub use authority::Authority;
 pub use identity::{Identity, Trust};

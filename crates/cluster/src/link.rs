@@ -28,7 +28,7 @@ use tonic::body::Body;
 use tower::BoxError;
 
 use crate::identity::{SERVER_NAME, Trust, server_name};
-use crate::listener::{FRAME_BYTES, WINDOW_BYTES};
+use crate::listener::{FRAME_BYTES, MEMBER_WINDOWS};
 use crate::{Identity, Peer, Role};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -219,8 +219,8 @@ impl Inner {
             .keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
             .keep_alive_while_idle(true)
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(8 * WINDOW_BYTES)
+            .initial_stream_window_size(MEMBER_WINDOWS.0)
+            .initial_connection_window_size(MEMBER_WINDOWS.1)
             .max_frame_size(FRAME_BYTES)
             .handshake(TokioIo::new(stream))
             .await?;

@@ -32,7 +32,9 @@ use crate::peer::Pass;
 use crate::{Identity, Peer, Role};
 
 /// Large enough that an image import is never held up by flow control.
-pub(crate) const WINDOW_BYTES: u32 = 8 << 20;
+const WINDOW_BYTES: u32 = 8 << 20;
+/// For a stream and for the connection, which many users share: those who stop reading must not fill it.
+pub(crate) const MEMBER_WINDOWS: (u32, u32) = (2 << 20, i32::MAX as u32);
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 const STREAMS_PER_USER: u32 = 1024;
 /// A member's one connection carries the calls of all its users.
@@ -139,9 +141,9 @@ impl Doors {
             }
             answer(request.map(Body::new), &caller).map(Ok::<_, Infallible>)
         });
-        let (streams, window, ping) = match caller.pass {
-            Some(_) => (STREAMS_PER_MEMBER, 8 * WINDOW_BYTES, MEMBER_PING_INTERVAL),
-            None => (STREAMS_PER_USER, 2 * WINDOW_BYTES, PING_INTERVAL),
+        let (streams, windows, ping) = match caller.pass {
+            Some(_) => (STREAMS_PER_MEMBER, MEMBER_WINDOWS, MEMBER_PING_INTERVAL),
+            None => (STREAMS_PER_USER, (WINDOW_BYTES, 2 * WINDOW_BYTES), PING_INTERVAL),
         };
         let mut http = auto::Builder::new(TokioExecutor::new());
         http.http1().timer(TokioTimer::new());
@@ -149,8 +151,8 @@ impl Doors {
             .timer(TokioTimer::new())
             .keep_alive_interval(ping)
             .max_concurrent_streams(streams)
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(window)
+            .initial_stream_window_size(windows.0)
+            .initial_connection_window_size(windows.1)
             .max_frame_size(FRAME_BYTES);
         let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
         tokio::select! {
