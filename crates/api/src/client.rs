@@ -39,6 +39,11 @@ impl Api {
         with_bearer(channel, bearer).map(Self)
     }
 
+    /// For a channel that adds its own credential.
+    pub fn over(channel: Channel) -> Self {
+        Self(channel)
+    }
+
     /// A page of actors with large annotations is over tonic's default limit.
     pub fn control(&self) -> ControlClient<Channel> {
         ControlClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)

@@ -1,7 +1,7 @@
 //! The E2B API, as a translation to Hibernal's. It stores nothing: a sandbox is an actor with a label.
 //!
 //! REST calls are made with the caller's key. Traffic to a sandbox carries only that sandbox's token, and
-//! once `door` has checked it, is served with the installation's.
+//! once `door` has checked it, is served with the gateway's own rights.
 //!
 //! Its futures stay on the thread that made them, which must have a local runtime.
 
@@ -26,8 +26,8 @@ use crate::tokens::Tokens;
 use hibernal_api::client::{Api, Channel};
 
 pub struct Config {
-    /// The installation's.
-    pub token: String,
+    /// Sandboxes' tokens are derived from it.
+    pub key: [u8; 32],
     /// Sandboxes' host names lie under it.
     pub domain: String,
     /// The gateway's, unless it is its scheme's default.
@@ -46,7 +46,7 @@ pub enum Outcome {
 pub struct E2b {
     config: Config,
     channel: Channel,
-    /// With the installation's rights.
+    /// With the gateway's own rights.
     api: Api,
     tokens: Tokens,
     door: Door,
@@ -55,17 +55,17 @@ pub struct E2b {
 }
 
 impl E2b {
-    /// `channel` leads to the API, and adds no credential.
-    pub fn new(config: Config, channel: Channel) -> Result<Arc<Self>, tonic::Status> {
-        Ok(Arc::new(Self {
-            api: Api::new(&channel, config.token.as_bytes())?,
-            tokens: Tokens::new(&config.token),
+    /// `channel` leads to the API, and adds no credential. `own` adds the gateway's.
+    pub fn new(config: Config, channel: Channel, own: Channel) -> Arc<Self> {
+        Arc::new(Self {
+            api: Api::over(own),
+            tokens: Tokens::new(config.key),
             door: Door::default(),
             users: envd::Users::default(),
             watchers: Arc::default(),
             config,
             channel,
-        }))
+        })
     }
 
     /// `None` for a request that is not E2B's. `welcome` is called once its credential has passed.

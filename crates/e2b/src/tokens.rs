@@ -25,8 +25,8 @@ pub enum Purpose {
 pub struct Tokens([u8; 32]);
 
 impl Tokens {
-    pub fn new(installation_token: &str) -> Self {
-        Self(blake3::derive_key("hibernal e2b sandbox tokens v1", installation_token.as_bytes()))
+    pub fn new(key: [u8; 32]) -> Self {
+        Self(key)
     }
 
     pub fn issue(&self, id: Id, purpose: Purpose) -> String {

@@ -67,6 +67,7 @@ impl Egress {
         tenure: Option<Arc<Tenure>>,
         log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Exit {
+        self.expect(&actor);
         let state = Arc::new(State {
             egress: self.clone(),
             actor,

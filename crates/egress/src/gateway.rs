@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hibernal_api::egress::Authority;
+use hibernal_api::node::ActorId;
 use hibernal_proxy::{Http2Limits, Pools, Thread, Threads};
 use ipnet::IpNet;
 use rustls::pki_types::CertificateDer;
@@ -69,6 +70,10 @@ impl Egress {
     /// The roots that it trusts for origins, each as PEM.
     pub fn roots(&self) -> &[String] {
         &self.tls.roots
+    }
+
+    pub(crate) fn expect(&self, actor: &ActorId) {
+        self.authority.get().inspect(|authority| authority.expect(actor));
     }
 
     pub(crate) async fn authority(&self) -> &dyn Authority {

@@ -13,10 +13,10 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
+use crate::Listener;
 use crate::gateway::Worker;
 use crate::nodes::{PULSE_PROTOCOL, send_pulses};
 use crate::session::{Origin, Session};
-use crate::{Listener, RelayListener};
 
 /// From accepting a connection to its first request that is let in.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,23 +28,20 @@ pub fn start(
     Listener { socket, tls, connect_only }: Listener,
     threads: &Arc<Threads<Worker>>,
 ) -> io::Result<()> {
-    let tls = tls.map(|config| acceptor(config, &[b"h2", b"http/1.1"]));
+    let tls = tls.map(|config| acceptor(Arc::unwrap_or_clone(config), &[b"h2", b"http/1.1"]));
     accept(socket, threads, move |worker, stream| serve(worker, stream, tls, connect_only))
 }
 
 pub fn start_relay(
-    RelayListener { socket, tls, admits }: RelayListener,
+    socket: std::net::TcpListener,
+    tls: ServerConfig,
     threads: &Arc<Threads<Worker>>,
 ) -> io::Result<()> {
     let tls = acceptor(tls, &[b"h2", b"http/1.1", PULSE_PROTOCOL]);
     accept(socket, threads, move |worker, stream| async move {
         let stream = Socket::new(TcpStream::from_std(stream)?);
         let stream = Box::new(timeout(ADMISSION_TIMEOUT, tls.accept(stream)).await??);
-        let (_, handshake) = stream.get_ref();
-        if !handshake.peer_certificates().is_some_and(admits) {
-            return Err(io::ErrorKind::PermissionDenied.into());
-        }
-        if handshake.alpn_protocol() == Some(PULSE_PROTOCOL) {
+        if stream.get_ref().1.alpn_protocol() == Some(PULSE_PROTOCOL) {
             return send_pulses(stream, &worker.thread.draining).await;
         }
         let origin = Origin::Listener { connect_only: false, is_secure: true };
@@ -53,8 +50,7 @@ pub fn start_relay(
     })
 }
 
-fn acceptor(config: Arc<ServerConfig>, protocols: &[&[u8]]) -> TlsAcceptor {
-    let mut config = Arc::unwrap_or_clone(config);
+fn acceptor(mut config: ServerConfig, protocols: &[&[u8]]) -> TlsAcceptor {
     config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
     TlsAcceptor::from(Arc::new(config))
 }

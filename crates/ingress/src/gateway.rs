@@ -11,7 +11,6 @@ use hibernal_api::cluster::Router;
 use hibernal_api::entrance::{Directory, Waker};
 use hibernal_api::names::ActorKey;
 use hibernal_proxy::{Http2Limits, Pools, Thread, Threads};
-use rustls::pki_types::CertificateDer;
 use tokio::runtime::Handle;
 use tonic::Status;
 
@@ -61,13 +60,6 @@ pub struct Listener {
     pub connect_only: bool,
 }
 
-pub struct RelayListener {
-    pub socket: std::net::TcpListener,
-    pub tls: Arc<rustls::ServerConfig>,
-    /// Whether a chain that `tls` has verified is a gateway's or a node's.
-    pub admits: fn(&[CertificateDer<'static>]) -> bool,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Alone,
@@ -115,9 +107,10 @@ impl Gateway {
         Self::new(Role::Gateway, config, Box::new(routes), warden)?.listen(listeners)
     }
 
-    /// The relay of the node that is `worker`.
+    /// The relay of the node that is `worker`. It serves whoever `tls` accepts, and checks nothing more.
     pub fn start_relay(
-        listener: RelayListener,
+        socket: std::net::TcpListener,
+        tls: rustls::ServerConfig,
         worker: String,
         directory: Arc<dyn Directory>,
         router: Arc<dyn Router>,
@@ -125,7 +118,7 @@ impl Gateway {
     ) -> io::Result<Self> {
         let finder = Relaying { worker, directory, router, nodes: Nodes::new(toward, runtime()?) };
         let relay = Self::new(Role::Relay, Config::default(), Box::new(finder), Arc::new(NoUsers))?;
-        accept::start_relay(listener, &relay.0)?;
+        accept::start_relay(socket, tls, &relay.0)?;
         Ok(relay)
     }
 

@@ -16,6 +16,6 @@ mod target;
 
 pub use events::{EventSource, Events};
 pub use front_end::{Claim, FrontEnd};
-pub use gateway::{Config, Gateway, Listener, RelayListener};
+pub use gateway::{Config, Gateway, Listener};
 pub use hibernal_proxy::Upload;
 pub use nodes::Toward;

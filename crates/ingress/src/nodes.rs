@@ -38,7 +38,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const WARNING_PERIOD: Duration = Duration::from_secs(5);
 
 /// Gives the TLS settings that show this member's certificate, and accept only the named worker's.
-pub type Toward = Box<dyn Fn(&str) -> io::Result<(ClientConfig, ServerName<'static>)> + Send + Sync>;
+pub type Toward = Box<dyn Fn(&str) -> (ClientConfig, ServerName<'static>) + Send + Sync>;
 
 pub struct Nodes {
     toward: Toward,
@@ -105,7 +105,7 @@ impl Node {
     }
 
     async fn connect(&self, protocol: Option<&[u8]>) -> io::Result<Stream> {
-        let (mut tls, name) = (self.nodes.toward)(&self.route.worker)?;
+        let (mut tls, name) = (self.nodes.toward)(&self.route.worker);
         tls.alpn_protocols = protocol.into_iter().map(Vec::from).collect();
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.route.relay)).await??;
         stream.set_nodelay(true)?;

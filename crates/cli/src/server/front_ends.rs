@@ -1,18 +1,17 @@
-//! What the gateway serves besides actors' ports. Each is a client of the API, within this process.
+//! What the gateway serves besides actors' ports. Each is a client of the API.
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
-use hibernal_api::client::{Channel, with_bearer};
+use hibernal_api::client::Channel;
 use hibernal_api::hibernal::StreamEventsRequest;
 use hibernal_api::hibernal::hibernal_client::HibernalClient;
 use hibernal_api::names::ActorKey;
 use hibernal_console::Console;
 use hibernal_control::Endpoint;
 use hibernal_e2b::{E2b, Outcome};
-use hibernal_ingress::{Claim, EventSource, Events, FrontEnd, Upload};
+use hibernal_ingress::{Claim, Config, EventSource, Events, FrontEnd, Upload};
 use http::request::Parts;
 use http_body_util::BodyExt;
 use tokio_util::task::AbortOnDropHandle;
@@ -22,27 +21,35 @@ use tracing::Instrument;
 pub struct FrontEnds {
     pub console: Arc<Console>,
     e2b: Arc<E2b>,
-    /// With the installation's rights.
+    /// With the gateway's own rights.
     channel: Channel,
 }
 
 impl FrontEnds {
-    /// Calls run on the current runtime, whichever thread makes them.
+    /// `channel` adds no credential, and `own` adds the gateway's.
     pub fn new(
-        endpoint: Endpoint,
+        channel: Channel,
+        own: Channel,
         e2b: hibernal_e2b::Config,
         console: hibernal_console::Config,
-    ) -> Result<Arc<Self>> {
-        let runtime = tokio::runtime::Handle::current();
-        let channel = Channel::new(tower::service_fn(move |request| {
-            let call = endpoint.clone().answer(request, None, Arc::default()).in_current_span();
-            let call = AbortOnDropHandle::new(runtime.spawn(call));
-            async { Ok(call.await?) }
-        }));
-        let own = with_bearer(&channel, e2b.token.as_bytes())?;
-        let e2b = E2b::new(e2b, channel.clone())?;
-        Ok(Arc::new(Self { console: Console::start(console, channel), e2b, channel: own }))
+    ) -> Arc<Self> {
+        let e2b = E2b::new(e2b, channel.clone(), own.clone());
+        Arc::new(Self { console: Console::start(console, channel), e2b, channel: own })
     }
+
+    pub fn added_to(self: &Arc<Self>, config: Config) -> Config {
+        Config { front_end: Some(self.clone()), events: Some(self.clone()), ..config }
+    }
+}
+
+/// To the API in this process. Calls run on the current runtime, whichever thread makes them.
+pub fn channel_to(endpoint: Endpoint) -> Channel {
+    let runtime = tokio::runtime::Handle::current();
+    Channel::new(tower::service_fn(move |request| {
+        let call = endpoint.clone().answer(request, None, Arc::default()).in_current_span();
+        let call = AbortOnDropHandle::new(runtime.spawn(call));
+        async { Ok(call.await?) }
+    }))
 }
 
 #[async_trait(?Send)]

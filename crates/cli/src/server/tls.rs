@@ -16,9 +16,10 @@ use rustls::{RootCertStore, ServerConfig};
 use super::config::dialable;
 use super::security::TlsOptions;
 
+pub const API_NAME: &str = "api.ate-system.svc";
 /// Agent Substrate's clients check the first two, whatever address they dial.
 const NAMES: [&str; 6] = [
-    "api.ate-system.svc",
+    API_NAME,
     "atenet-router.ate-system.svc",
     "localhost",
     "127.0.0.1",

@@ -67,7 +67,7 @@ fn titled(name: &str) -> CertificateParams {
 impl Control {
     /// `name` is a SPIFFE ID for the actors' CA, and a host name for the gateway's.
     pub(crate) fn certify(&self, pool: KeyPool, name: &str) -> Result<Valid<Certificate>> {
-        let validity = self.epochs.credentials.validity(LIFETIME / 2);
+        let validity = self.epochs.credentials.validity(LIFETIME / 2).not_past(SystemTime::now() + LIFETIME);
         let authority = self
             .signers
             .authorities

@@ -1,0 +1,110 @@
+//! `gateway`: the way in to a cluster's actors. It keeps nothing but its certificate.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hibernal_api::client::Channel;
+use hibernal_cluster::Role;
+use hibernal_cluster::edge::Edge;
+use hibernal_ingress::Gateway;
+use tonic::Code;
+
+use super::config::{GatewaySockets, front_end_configs, gateway_scheme, ingress_config};
+use super::data_dir::DataDir;
+use super::front_ends::FrontEnds;
+use super::member::MemberOptions;
+use super::options::{GatewayOptions, LogOptions, RequestOptions, address};
+use super::process::{self, Signals, bind};
+use super::security::TlsOptions;
+use super::{relay, scrape, tls};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where its key and certificate are kept
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    #[command(flatten)]
+    member: MemberOptions,
+    #[command(flatten)]
+    gateway: GatewayOptions,
+    /// Serve /metrics here, with TLS, to a global viewer's token
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    metrics_addr: Option<SocketAddr>,
+    #[command(flatten)]
+    requests: RequestOptions,
+    #[command(flatten)]
+    tls: TlsOptions,
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    process::run(&options.log, serve(&options))
+}
+
+async fn serve(options: &Options) -> Result<()> {
+    let health = options.member.health()?;
+    let sockets = GatewaySockets::bind(&options.gateway)?;
+    let metrics = options.metrics_addr.map(|address| bind(address, "--metrics-addr")).transpose()?;
+    let dir = DataDir::claim(&options.data_dir)?;
+    let (address, scheme) = (sockets.address, gateway_scheme(&options.tls, sockets.address));
+
+    let mut names = options.tls.server_names(&[address]);
+    // With it, a gateway could pass for the API.
+    names.retain(|name| name != tls::API_NAME);
+    let mut signals = Signals::new()?;
+    let joining = async {
+        let (identity, link) = options.member.join(Role::Gateway, &dir, names).await?;
+        let edge = Edge::start(link.clone());
+        anyhow::Ok((e2b_key(&edge).await?, identity, link, edge))
+    };
+    let (e2b_key, identity, link, edge) = tokio::select! {
+        joined = joining => joined?,
+        () = signals.stop() => return Ok(()),
+    };
+
+    let tls = options.tls.server_config(identity.resolver(), &options.member.ca_file)?;
+    let (e2b, console) = front_end_configs(&options.gateway, &options.tls, address, e2b_key);
+    // Users' calls have a connection with no certificate, so the gateway's can lend them nothing.
+    let front_ends =
+        FrontEnds::new(Channel::new(link.anonymous()), Channel::new(link.another()), e2b, console);
+    let config = front_ends.added_to(ingress_config(&options.requests, options.tls.domain.clone()));
+    if let Some(socket) = metrics {
+        scrape::serve(socket, &identity, edge.clone())?;
+    }
+    let (listeners, toward) = (sockets.listeners(scheme, &tls)?, relay::toward_nodes(&identity));
+    let gateway = Gateway::start_in_cluster(listeners, config, edge.clone(), edge, toward)?;
+    health.set_ready(true);
+    tracing::info!("ready: {} on {scheme}://{address}", identity.peer());
+
+    signals.stop().await;
+    tracing::info!("stopping: finishing open requests");
+    health.set_ready(false);
+    front_ends.console.stop();
+    gateway.shutdown(options.requests.drain_timeout).await;
+    Ok(())
+}
+
+/// A gateway that has just started remembers nothing, so it is of no use until the control plane answers.
+async fn e2b_key(edge: &Edge) -> Result<[u8; 32]> {
+    let mut is_told = false;
+    loop {
+        match edge.e2b_key().await {
+            Err(status) if status.code() == Code::Unavailable => {
+                if !std::mem::replace(&mut is_told, true) {
+                    tracing::warn!("waiting for the control plane: {}", status.message());
+                }
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+            answer => {
+                return answer
+                    .map_err(|status| anyhow::anyhow!(status.message().to_owned()))
+                    .context("the control plane refuses this gateway");
+            }
+        }
+    }
+}
