@@ -43,6 +43,12 @@ pub trait Authority: Send + Sync + 'static {
     async fn host_certificate(&self, host: &str) -> Result<Valid<Certificate>, Status>;
 }
 
+#[async_trait]
+pub trait KubernetesSecrets: Send + Sync + 'static {
+    /// `None` if there is no such Secret or key. The names have been checked.
+    async fn read(&self, namespace: &str, name: &str, key: &str) -> Result<Option<Vec<u8>>, Status>;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Http,

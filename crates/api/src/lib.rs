@@ -24,6 +24,7 @@ mod pre_v1_messages;
 mod proto;
 pub mod quantity;
 mod suggest;
+pub mod volumes;
 pub mod weak_map;
 
 pub use codec::deferring_unknown_fields;

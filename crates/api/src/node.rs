@@ -16,6 +16,7 @@ use tonic::codegen::BoxStream;
 
 use crate::fidelity::Ceiling;
 use crate::names::ActorKey;
+use crate::volumes::{Attachment, VolumeHost};
 use crate::{ate, hibernal};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,6 +90,8 @@ pub struct WakeRequest {
     pub insists_on_memory: bool,
     /// It may be woken elsewhere once this node's lease has lapsed.
     pub fails_over: bool,
+    /// With none, the template's external volumes are scratch directories.
+    pub volumes: Vec<Attachment>,
     pub cancel: CancellationToken,
 }
 
@@ -311,6 +314,12 @@ pub trait Node: Send + Sync + 'static {
 
     /// Fenced. It fails only if the node is out of reach, and may be repeated.
     async fn stop(&self, actor: &ActorId, how: Stop) -> Result<(), Status>;
+
+    /// Asks the CSI driver at this socket.
+    async fn volume_host(&self, socket: &str) -> Result<VolumeHost, Status>;
+
+    /// Fenced. Ends its instance, if it has one, and returns once none of its volumes is mounted.
+    async fn unmount(&self, actor: &ActorId) -> Result<(), Status>;
 
     /// Restores the template's golden snapshot once, to prove that it can be.
     async fn verify_golden(&self, template: &Template, cancel: &CancellationToken) -> Result<(), Status>;

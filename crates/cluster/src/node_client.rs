@@ -10,6 +10,7 @@ use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use hibernal_api::cluster::NodeDialer;
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::*;
+use hibernal_api::volumes::VolumeHost;
 use hibernal_api::{ate, hibernal};
 use hibernal_telemetry::traces;
 use parking_lot::Mutex;
@@ -296,6 +297,14 @@ impl Node for Remote {
 
     async fn stop(&self, actor: &ActorId, how: Stop) -> Result<()> {
         self.order(self.on(actor, About::Stop(proto::Stop::from(how).into()))).await
+    }
+
+    async fn volume_host(&self, socket: &str) -> Result<VolumeHost> {
+        self.ask_quickly(About::VolumeHost(socket.into()).into()).await?.volume_host.ok_or_else(malformed)
+    }
+
+    async fn unmount(&self, actor: &ActorId) -> Result<()> {
+        self.order(self.on(actor, About::Unmount(()))).await
     }
 
     async fn verify_golden(&self, template: &Template, cancel: &CancellationToken) -> Result<()> {

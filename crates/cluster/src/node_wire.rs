@@ -189,6 +189,7 @@ impl From<WakeRequest> for proto::Wake {
             origin: Some(origin),
             insists_on_memory: it.insists_on_memory,
             fails_over: it.fails_over,
+            volumes: it.volumes,
         }
     }
 }
@@ -211,6 +212,7 @@ impl proto::Wake {
             origin,
             insists_on_memory: self.insists_on_memory,
             fails_over: self.fails_over,
+            volumes: self.volumes,
             cancel,
         })
     }

@@ -29,6 +29,7 @@ impl Control {
     /// With the snapshot that it starts from.
     pub(crate) async fn draft_actor(&self, actor: Actor, template: &TemplateRecord) -> Result<ActorRecord> {
         let mut record = new_actor(actor, template);
+        self.record_volumes(&mut record, template).await?;
         if let Some(tag) = &record.actor.source_tag {
             let snapshot = self.borrow(tag, &record.metadata().atespace, template).await?;
             history::add(&mut record, snapshot);

@@ -99,6 +99,10 @@ impl Control {
         wanted: Vec<hibernal::Clone>,
     ) -> Result<Vec<ActorRecord>> {
         let (_lock, actor) = self.lock_settled(source, Taker::Call).await?;
+        if !actor.volumes.is_empty() {
+            let why = "an actor with external volumes cannot be forked: no snapshot holds their contents";
+            return Err(Status::failed_precondition(why));
+        }
         let names: Vec<_> = wanted
             .iter()
             .map(|it| ObjectRef { atespace: source.atespace.clone(), name: it.name.clone() })

@@ -62,6 +62,7 @@ impl Control {
             names.extend(self.store.actors_in(state).await.or_internal()?.iter().map(Record::reference));
         }
         self.settle_all(names).await;
+        self.until_stopping_do(self.clone().finish_detaching());
         for template in self.store.templates_in(TemplateState::Building).await.or_internal()? {
             self.start_build(&template.metadata().uid);
         }

@@ -78,8 +78,8 @@ impl LocalNode {
         parked: &mut Option<Kept>,
     ) -> Result<Furnished, WakeError> {
         let WakeRequest { template, origin, cancel, .. } = request;
-        let plan =
-            Launch::plan(&self.machine, template.clone(), origin).instrument(info_span!("open snapshot"));
+        let plan = Launch::plan(&self.machine, template.clone(), origin, self.volumes.mounted_for(request))
+            .instrument(info_span!("open snapshot"));
         let launch = unless_cancelled(cancel, plan).await?;
         if request.insists_on_memory && launch.lacks_cpu_feature {
             return Err(WakeError::Unfit(launch.reason.clone()));

@@ -8,13 +8,14 @@ use anyhow::{Context, Result};
 use hibernal_api::ate::{ActorCrash, SnapshotFidelity};
 use hibernal_api::fidelity::Ceiling;
 use hibernal_api::node::{Origin, Template};
-use hibernal_sandbox::{Sandbox, Spec, Tree, Workload, WorkloadKind, blocking};
+use hibernal_sandbox::{Sandbox, Spec, Tree, VolumeSource, Workload, WorkloadKind, blocking};
 use hibernal_snapshot::tree::Target;
 use hibernal_snapshot::view::View;
 use hibernal_snapshot::{Pin, Provenance, Snapshot, StagedTree, Stamps, TreeSummary};
 
 use crate::fit::Fit;
 use crate::machine::Machine;
+use crate::volumes::{self, Mounted};
 use crate::{crash, images, probe, workload};
 
 /// Up to this, copying files into a prepared sandbox is quicker than preparing one round them.
@@ -56,7 +57,12 @@ impl Memory {
 }
 
 impl Launch {
-    pub async fn plan(machine: &Arc<Machine>, template: Template, origin: &Origin) -> Result<Arc<Self>> {
+    pub async fn plan(
+        machine: &Arc<Machine>,
+        template: Template,
+        origin: &Origin,
+        mounted: Mounted,
+    ) -> Result<Arc<Self>> {
         let definition = &template.definition;
         let images = images::of_template(&machine.all_images().await?, definition).await?;
         let (reference, ceiling) = match origin {
@@ -64,14 +70,18 @@ impl Launch {
             Origin::Template => (template.golden.as_ref(), Ceiling::NONE),
             Origin::Snapshot(snapshot, ceiling) => (Some(snapshot), *ceiling),
         };
-        let snapshot = match reference {
+        let mut snapshot = match reference {
             Some(reference) => Some(machine.vault.open(reference).await.context("cannot open its snapshot")?),
             None => None,
         };
+        let unusable = snapshot.as_ref().and_then(|snapshot| volumes::why_unusable(snapshot, &mounted));
+        snapshot.take_if(|_| unusable.is_some());
         let roots: Vec<_> = definition.containers.iter().map(|it| Tree::Rootfs(&it.name).name()).collect();
         let Fit { fidelity, reason, lacks_cpu_feature, runtime } =
             Fit::of(machine, snapshot.as_ref(), &roots[0], ceiling).await?;
         let mut spec = workload::spec(definition, &images, runtime);
+        spec.volumes.extend(mounted.into_iter().map(|(name, path)| (name, VolumeSource::External(path))));
+        let reason = unusable.unwrap_or(reason);
 
         let with_roots = snapshot.as_ref().filter(|_| fidelity >= SnapshotFidelity::Rootfs);
         let owns_roots = with_roots.is_some() && *origin != Origin::Template;

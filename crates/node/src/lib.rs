@@ -32,6 +32,7 @@ mod stop;
 mod stored;
 mod trust;
 mod usage;
+mod volumes;
 mod wake;
 mod workload;
 
@@ -56,6 +57,7 @@ use crate::logs::Logs;
 use crate::machine::Machine;
 use crate::pool::Pool;
 use crate::room::Room;
+use crate::volumes::Volumes;
 pub use crate::shared::share_installation;
 
 type Events = mpsc::UnboundedSender<(ActorId, Event)>;
@@ -67,6 +69,8 @@ pub struct Config {
     /// Canonical, and held by this process alone.
     pub data_dir: PathBuf,
     pub runsc: PathBuf,
+    /// Where CSI drivers mount volumes. Absolute, and this node's alone.
+    pub volume_dir: PathBuf,
     pub images: hibernal_image::Options,
     pub egress: Arc<hibernal_egress::Egress>,
     /// A command that runs [`serve_view`] on the arguments that are added to it.
@@ -92,6 +96,7 @@ pub struct LocalNode {
     machine: Arc<Machine>,
     pool: Arc<Pool>,
     logs: Logs,
+    volumes: Volumes,
     instances: RwLock<HashMap<ActorKey, Arc<Running>>>,
     room: Arc<Room>,
     lease: Option<Arc<Lease>>,
@@ -114,6 +119,7 @@ impl LocalNode {
             pool: Pool::start(machine.clone(), config.pool_memory.unwrap_or(memory / 4)),
             machine,
             logs: Logs::new(config.data_dir.join("logs")),
+            volumes: Volumes::new(config.volume_dir.clone()),
             instances: RwLock::default(),
             room: Room::new(config.max_actors, config.overcommit.map(|ratio| (offered as f64 * ratio) as u64)),
             lease: config.lease.clone(),
@@ -131,6 +137,7 @@ impl LocalNode {
         let reserve = config.memory_reserve.unwrap_or(memory / 20);
         node.watcher.spawn(node.clone().watch_resources(reserve, config.memory));
         node.watcher.spawn(node.clone().tell_of_chores());
+        node.watcher.spawn(node.closing.clone().run_until_cancelled_owned(node.clone().keep_sweeping_volumes()));
         Ok(node)
     }
 

@@ -10,7 +10,9 @@ use hibernal_api::node::{
     ActorId, CaptureRequest, Captured, Chore, Description, Event, Glance, Instance, Introduction, Load, Node,
     OnProgress, Origin, OwnNode, SnapshotRef, Stop, Template, Visit, WakeError, WakeRequest,
 };
+use hibernal_api::volumes::VolumeHost;
 use hibernal_api::{ate, hibernal};
+use hibernal_csi::NodePlugin;
 use hibernal_sandbox::{MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, blocking};
 use hibernal_telemetry::metrics::METRICS;
 use tokio_util::sync::CancellationToken;
@@ -20,6 +22,7 @@ use tracing::Instrument;
 
 use crate::errors::{failed, not_running};
 use crate::launch::Launch;
+use crate::volumes::Mounted;
 use crate::{LocalNode, calls, identity, images, machine};
 
 #[async_trait]
@@ -160,15 +163,27 @@ impl Node for LocalNode {
         Ok(())
     }
 
+    async fn volume_host(&self, socket: &str) -> Result<VolumeHost, Status> {
+        let host = async { NodePlugin::connect(socket).await?.host().await };
+        host.await.map_err(|error| Status::unavailable(error.to_string()))
+    }
+
+    async fn unmount(&self, actor: &ActorId) -> Result<(), Status> {
+        self.end(actor, Stop::Discard).await;
+        self.volumes.unmount(&actor.uid).await
+    }
+
     async fn verify_golden(&self, template: &Template, cancel: &CancellationToken) -> Result<(), Status> {
-        let launch =
-            Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
+        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template, Mounted::new())
+            .await
+            .map_err(failed)?;
         self.pool.prove(&launch, cancel).await.map_err(failed)
     }
 
     async fn warm(&self, template: &Template) -> Result<(), Status> {
-        let launch =
-            Launch::plan(&self.machine, template.clone(), &Origin::Template).await.map_err(failed)?;
+        let launch = Launch::plan(&self.machine, template.clone(), &Origin::Template, Mounted::new())
+            .await
+            .map_err(failed)?;
         self.pool.want_spares(&launch);
         self.pool.want_prepared(&launch);
         launch.expand_memory().await.map_err(failed)

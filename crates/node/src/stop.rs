@@ -21,7 +21,8 @@ impl LocalNode {
             }
 
             let capture = running.last_capture.lock().take();
-            if let Some(capture) = capture.filter(|_| how == Stop::Suspend) {
+            let may_stay = how == Stop::Suspend && running.sandbox.spec().external_volumes().next().is_none();
+            if let Some(capture) = capture.filter(|_| may_stay) {
                 let (template_uid, provenance) =
                     running.notebook.read(|it| (it.template_uid.clone(), it.provenance.clone()));
                 let (spec, stamps) = (running.sandbox.spec().clone(), running.stamps.lock().take());
@@ -31,7 +32,7 @@ impl LocalNode {
                 running.recorder.tell("suspended");
             } else {
                 running.sandbox.destroy().await;
-                running.recorder.tell("stopped");
+                running.recorder.tell(if how == Stop::Suspend { "suspended" } else { "stopped" });
             }
         }
         if how == Stop::Delete {

@@ -24,7 +24,10 @@ use crate::{LocalNode, crash, hook, trust, workload};
 impl LocalNode {
     pub(crate) async fn wake_up(&self, request: WakeRequest) -> Result<Instance, WakeError> {
         let span = info_span!("node wake", hibernal.tier = Empty, hibernal.fetched_bytes = Empty);
-        let woken = self.wake_within_span(&request).instrument(span.clone()).await;
+        let woken = match request.volumes[..] {
+            [] => self.wake_within_span(&request).instrument(span.clone()).await,
+            _ => Box::pin(self.wake_over_volumes(&request)).instrument(span.clone()).await,
+        };
         match &woken {
             Ok(_) if request.origin == Origin::GoldenBuild => {}
             Ok(Instance { wake, actor, .. }) => {
@@ -44,7 +47,7 @@ impl LocalNode {
         woken
     }
 
-    async fn wake_within_span(&self, request: &WakeRequest) -> Result<Instance, WakeError> {
+    pub(crate) async fn wake_within_span(&self, request: &WakeRequest) -> Result<Instance, WakeError> {
         let started = Instant::now();
         let fence = self.fence(request.fails_over);
         fence.join_term().map_err(WakeError::Refused)?;

@@ -73,7 +73,8 @@ fn mounts(dir: &Path, spec: &Spec, container: &ContainerSpec) -> Vec<Value> {
     }
     for mount in &container.mounts {
         if let Some(source) = spec.volumes.get(&mount.volume) {
-            let access = if matches!(source, VolumeSource::Durable) { "rw" } else { "ro" };
+            let is_writable = matches!(source, VolumeSource::Durable | VolumeSource::External(_));
+            let access = if is_writable { "rw" } else { "ro" };
             mounts.push(bind(&volume_path(dir, &mount.volume, source), &mount.path, access));
         }
     }

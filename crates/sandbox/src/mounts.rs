@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hibernal_kernel::namespace::on_scratch_thread;
-use rustix::fs::CWD;
+use rustix::fs::{CWD, StatVfsMountFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::disk::open_directory;
@@ -39,7 +39,7 @@ pub(crate) fn root_path(dir: &Path, container: &str) -> PathBuf {
 pub(crate) fn volume_path(dir: &Path, name: &str, source: &VolumeSource) -> PathBuf {
     match source {
         VolumeSource::Durable => dir.join("disk").join(Tree::Volume(name).name()),
-        VolumeSource::Published | VolumeSource::Layers(_) => dir.join(Tree::Volume(name).name()),
+        _ => dir.join(Tree::Volume(name).name()),
     }
 }
 
@@ -125,6 +125,17 @@ fn mount_volume(path: &Path, source: &VolumeSource) -> io::Result<()> {
         VolumeSource::Durable if !fresh => Ok(()),
         VolumeSource::Durable => fs::set_permissions(path, Permissions::from_mode(0o777)),
         VolumeSource::Published => fs::set_permissions(path, Permissions::from_mode(0o755)),
+        // Only this namespace has the mount, so the removal of the sandbox's directory never meets it.
+        VolumeSource::External(mounted) => {
+            mount::mount_bind(mounted, path)?;
+            let is_read_only = rustix::fs::statvfs(path)?.f_flag.contains(StatVfsMountFlags::RDONLY);
+            let kept = if is_read_only { MountFlags::RDONLY } else { MountFlags::empty() };
+            Ok(mount::mount_remount(
+                path,
+                MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV | kept,
+                "",
+            )?)
+        }
         // An overlay with no upper directory needs two lower ones; the empty mount point is the last.
         VolumeSource::Layers(layers) => mount_overlay(path, &[layers, &[path.to_owned()][..]].concat(), &[]),
     }

@@ -1,7 +1,7 @@
-//! What a sandbox is made from. Nothing here is particular to one actor, so sandboxes can be made ahead.
+//! What a sandbox is made from. Only an external volume is particular to one actor, so most can be made ahead.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,8 @@ pub enum VolumeSource {
     Published,
     /// Read-only overlay lower directories, top first.
     Layers(Vec<PathBuf>),
+    /// Writable, mounted at this path by somebody else, and in no snapshot.
+    External(PathBuf),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -56,6 +58,13 @@ pub struct Limits {
 }
 
 impl Spec {
+    pub fn external_volumes(&self) -> impl Iterator<Item = &Path> {
+        self.volumes.values().filter_map(|source| match source {
+            VolumeSource::External(path) => Some(path.as_path()),
+            _ => None,
+        })
+    }
+
     /// The trees on its disk: the durable volumes, and if asked the containers' roots.
     pub fn trees(&self, with_roots: bool) -> impl Iterator<Item = Tree<'_>> {
         let roots = self.containers.iter().filter(move |_| with_roots).map(|it| Tree::Rootfs(&it.name));

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use hibernal_api::ate::{self, ActorState, OnCrash, ResourceMetadata};
+use hibernal_api::volumes::Volume;
 use prost::Message;
 
 use crate::Record;
@@ -49,6 +50,11 @@ pub struct ActorRecord {
     /// The last few workers that it ran on, which hold its logs.
     #[prost(string, repeated, tag = "13")]
     pub visited: Vec<String>,
+    #[prost(message, repeated, tag = "20")]
+    pub volumes: Vec<Volume>,
+    /// The worker that they are, or may be, attached to.
+    #[prost(string, tag = "21")]
+    pub volumes_on: String,
 }
 
 impl ActorRecord {
@@ -132,7 +138,7 @@ impl Record for ActorRecord {
     const TABLE: &'static str = "actors";
     const NOUN: &'static str = "actor";
     const COLUMNS: &'static [&'static str] =
-        &["state", "template_uid", "worker", "uploading", "due", "launch_key"];
+        &["state", "template_uid", "worker", "uploading", "due", "launch_key", "detaching"];
     metadata_at!(actor.metadata);
 
     fn columns(&self) -> Vec<Option<String>> {
@@ -143,6 +149,7 @@ impl Record for ActorRecord {
             self.snapshots().iter().rfind(|snapshot| !snapshot.is_durable()).map(|it| it.worker.clone()),
             self.due().into_iter().chain(self.next_alarm().and_then(ate::Alarm::due)).min().map(sortable),
             Some(self.launch_key.clone()).filter(|key| !key.is_empty()),
+            Some(self.volumes_on.clone()).filter(|worker| !worker.is_empty() && self.worker().is_none()),
         ]
     }
 

@@ -110,6 +110,11 @@ impl Store {
         self.select("uploading = $1", &[worker]).await
     }
 
+    /// Those that have left a worker, while their external volumes have not.
+    pub async fn actors_detaching(&self) -> Result<Vec<ActorRecord>, Error> {
+        self.select("detaching IS NOT NULL", &[]).await
+    }
+
     /// The first few whose alarm has come, or that are not running and whose policy has something to do.
     pub async fn actors_due(&self, now: SystemTime) -> Result<Vec<ActorRecord>, Error> {
         self.select("due <= $1 ORDER BY due LIMIT 256", &[&sortable(now)]).await

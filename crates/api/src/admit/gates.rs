@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use super::Preview;
+use crate::ate::{Actor, ActorStatus};
 use crate::field::{Checked, Field};
 use crate::suggest::suggest;
 
@@ -56,9 +57,20 @@ impl FromStr for Gates {
 }
 
 impl Preview<'_> {
+    /// Only the store knows whether a new actor's template has external volumes. So the handler is told
+    /// that they are allowed, by an empty list of them in a status that the caller cannot set.
+    pub(super) fn pass_on(self, actor: &mut Actor) {
+        let allowed = || ActorStatus { external_volumes: Some(Default::default()), ..Default::default() };
+        actor.status = self.allows(Gate::ExternalVolumes).then(allowed);
+    }
+
+    fn allows(self, gate: Gate) -> bool {
+        self.gates.0.contains(&gate) && self.caller_agrees
+    }
+
     pub(super) fn require(self, gate: Gate, at: &Field) -> Checked {
         at.ensure(
-            self.gates.0.contains(&gate) && self.caller_agrees,
+            self.allows(gate),
             format_args!(
                 "is in preview; remove it, or start the server with --preview={gate:?} and send \
                  \"{PREVIEW_HEADER}: true\" (the CLI's --preview)"

@@ -12,13 +12,13 @@ const DEFAULT_MILLICORES: i64 = 1000;
 const DEFAULT_MEMORY_BYTES: i64 = 1 << 30;
 
 rules! {
-    LaunchActorRequest => |request, _| {
-        launch(&Field::default(), request)
+    LaunchActorRequest => |request, preview| {
+        launch(&Field::default(), request, preview)
     }
-    hibernal::LaunchActorsRequest => |request, _| {
+    hibernal::LaunchActorsRequest => |request, preview| {
         let at = Field::root("actors");
         at.count(request.actors.len(), 1..=MOST_LAUNCHED)?;
-        request.actors.iter_mut().enumerate().try_for_each(|(index, each)| launch(&at.index(index), each))
+        request.actors.iter_mut().enumerate().try_for_each(|(index, each)| launch(&at.index(index), each, preview))
     }
     hibernal::DeleteActorsRequest => |request, _| {
         common::label(&Field::root("atespace"), &request.atespace)?;
@@ -52,7 +52,7 @@ fn some_actors(atespace: &str, name: &str) -> Checked {
     common::optional_label(&Field::root("name"), name)
 }
 
-fn launch(top: &Field, request: &mut LaunchActorRequest) -> Checked {
+fn launch(top: &Field, request: &mut LaunchActorRequest, preview: super::Preview<'_>) -> Checked {
     let at = top.child("actor");
     let given = at.required(request.actor.as_mut())?;
     let ResourceMetadata { atespace, name, .. } = at.child("metadata").required(given.metadata.take())?;
@@ -70,6 +70,7 @@ fn launch(top: &Field, request: &mut LaunchActorRequest) -> Checked {
     } else {
         actor::all_but_template(&at, given)
     }?;
+    preview.pass_on(given);
     if let Some(image) = &mut request.image {
         from_image(&top.child("image"), image)?;
     }

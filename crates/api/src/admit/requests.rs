@@ -54,11 +54,11 @@ rules! {
         common::delete_options(&request.options)
     }
 
-    ate::CreateActorRequest => |request, _| {
+    ate::CreateActorRequest => |request, preview| {
         let at = Field::root("actor");
         let actor = at.required(request.actor.as_mut())?;
         common::new_metadata(&at, &mut actor.metadata, Scope::Atespace)?;
-        actor::body(&at, actor)
+        actor::body(&at, actor).map(|()| preview.pass_on(actor))
     }
     ate::UpdateActorRequest => |request, _| {
         let at = Field::root("actor");

@@ -26,6 +26,9 @@ pub fn admit(at: &Field, template: &mut ActorTemplate, preview: Preview<'_>) -> 
         let mode = config.golden_snapshot_config.unwrap_or_default().mode();
         at.ensure(mode != GoldenSnapshotMode::Disabled, "needs a golden build; remove it, or enable that")?;
     }
+    if let Some(index) = template.volumes.iter().position(|volume| volume.external.is_some()) {
+        preview.require(Gate::ExternalVolumes, &at.child("volumes").index(index).child("external"))?;
+    }
     template.status = None;
     common::new_metadata(at, &mut template.metadata, Scope::Atespace)?;
     // With nothing to say when it is ready, a job would do its work in the golden build.

@@ -121,7 +121,7 @@ fn each_broken_template_rule_names_its_field() {
         ("{name: data, mountPath: /data}, ", "", "volumes[0]", "no container mounts"),
         ("name: info\n", "name: data\n", "volumes[1].name", "repeats"),
         ("durableDir: {}", "durableDir: null", "volumes[0]", "exactly one"),
-        ("durableDir", "external", "volumes[0].external", "not supported yet"),
+        ("durableDir", "external", "volumes[0].external", "preview"),
         ("durableDir: {}", "image: {reference: a}", "volumes[0].image.reference", "no digest"),
         ("[{actorMetadata", "[{trustBundle: {}}, {actorMetadata", "volumes[1].system_info.data_sources[0].trust_bundle.names", "1 to 8"),
         ("]}}]", "]}}, {actorMetadata: {}}]", "volumes[1].system_info.data_sources[1].actor_metadata", "only one"),

@@ -3,6 +3,7 @@
 use super::common;
 use crate::ate::{ActorMetadataDataSource, ActorMetadataField, SystemInfoVolumeSource, Volume};
 use crate::field::{Checked, Field};
+use crate::names::is_subdomain;
 
 pub fn validate(at: &Field, volume: &Volume) -> Checked {
     common::label(&at.child("name"), &volume.name)?;
@@ -12,7 +13,13 @@ pub fn validate(at: &Field, volume: &Volume) -> Checked {
         ("system_info", volume.system_info.is_some()),
         ("image", volume.image.is_some()),
     ])?;
-    at.child("external").unsupported_if(volume.external.is_some(), "use durable_dir")?;
+    if let Some(external) = &volume.external {
+        let at = at.child("external.template");
+        let wanted = at.required(external.template.as_ref())?;
+        at.child("capacity_bytes").ensure(wanted.capacity_bytes > 0, "must be above 0")?;
+        at.child("storage_class_name")
+            .ensure(is_subdomain(&wanted.storage_class_name), "must name a StorageClass, such as standard")?;
+    }
     if let Some(image) = &volume.image {
         common::pinned_image(&at.child("image.reference"), &image.reference)?;
     }

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_api::egress::GATEWAY_SPIFFE_ID;
 use hibernal_cluster::Authority;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair, SanType};
 
@@ -78,10 +77,10 @@ impl Credentials {
         self.issue(server, ExtendedKeyUsagePurpose::ServerAuth)
     }
 
-    /// What the egress gateway shows to credential providers.
-    pub fn for_egress(&self) -> Result<String> {
+    /// What the control plane shows to credential providers and CSI drivers.
+    pub fn for_client(&self, spiffe_id: &str) -> Result<String> {
         let mut client = CertificateParams::default();
-        client.subject_alt_names = vec![SanType::URI(GATEWAY_SPIFFE_ID.try_into()?)];
+        client.subject_alt_names = vec![SanType::URI(spiffe_id.try_into()?)];
         self.issue(client, ExtendedKeyUsagePurpose::ClientAuth)
     }
 

@@ -58,6 +58,9 @@ pub struct ControlOptions {
     /// Preview gates to open, separated by commas, or ALL
     #[arg(long, value_name = "GATES")]
     pub preview: Option<Gates>,
+    /// A YAML file of StorageClasses and CSIDriverConfigs, for external volumes
+    #[arg(long, value_name = "PATH")]
+    pub volume_config: Option<PathBuf>,
     #[command(flatten)]
     pub access: AccessOptions,
 }
@@ -82,6 +85,9 @@ pub struct NodeOptions {
     /// Disk for pulled images, past which unused ones go [default: an eighth of the disk]
     #[arg(long, value_name = "QUANTITY", value_parser = bytes)]
     pub image_cache: Option<u64>,
+    /// Where CSI drivers mount external volumes; they must see it at the same path [default: DIR/volumes]
+    #[arg(long, value_name = "PATH", value_parser = |path: &str| std::path::absolute(path))]
+    pub volume_dir: Option<PathBuf>,
     /// A label for the worker; with none, it matches every selector
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     pub worker_label: Vec<(String, String)>,

@@ -152,6 +152,8 @@ impl Server {
             About::Stop(how) => {
                 node.stop(actor()?, proto::Stop::try_from(how).unwrap_or_default().into()).await?
             }
+            About::VolumeHost(socket) => answer.volume_host = Some(node.volume_host(&socket).await?),
+            About::Unmount(()) => node.unmount(actor()?).await?,
             About::Warm(it) => node.warm(&it.try_into()?).await?,
             About::Cool(template_uid) => node.cool(&template_uid).await?,
             About::Forget(it) => node.forget(&it.names).await?,
@@ -174,7 +176,7 @@ fn purpose(about: &About) -> Option<Purpose> {
     use About::*;
     match about {
         Instance(_) => Some(Purpose::Look),
-        Stop(_) => Some(Purpose::Stop),
+        Stop(_) | Unmount(_) => Some(Purpose::Stop),
         Introduce(_) | Capture(_) | CarryOn(_) | FreezePatiently(_) | Thaw(_) => Some(Purpose::Other),
         _ => None,
     }

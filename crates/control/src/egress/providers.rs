@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use hibernal_api::cached::{Epoch, Valid};
-use hibernal_api::egress::CredentialUri;
-use hibernal_api::names::ActorKey;
+use hibernal_api::cached::{BRIEFLY, Epoch, Valid};
+use hibernal_api::egress::{CredentialUri, KubernetesSecrets};
+use hibernal_api::names::{ActorKey, is_subdomain};
 use hibernal_api::provider::FetchSecretRequest;
 use hibernal_api::provider::credential_provider_client::CredentialProviderClient;
 use parking_lot::Mutex;
@@ -20,6 +20,7 @@ use super::google::{self, Google};
 use crate::errors::Result;
 use crate::{Control, settings};
 
+const KUBERNETES: &str = "k8s.io";
 /// How long a rotation at a provider can go unnoticed.
 const REMEMBERED: Duration = Duration::from_secs(30);
 const TOKEN_REMEMBERED: Duration = Duration::from_mins(30);
@@ -30,6 +31,8 @@ const WATCH_PERIOD: Duration = Duration::from_millis(500);
 struct File {
     providers: Vec<PlugIn>,
     grants: Vec<Grant>,
+    /// Agent Substrate's name for them.
+    policies: Vec<Grant>,
 }
 
 #[derive(Deserialize)]
@@ -50,6 +53,8 @@ struct Grant {
     #[serde(default)]
     google_service_accounts: Vec<String>,
     #[serde(default)]
+    allowed_namespaces: Vec<String>,
+    #[serde(default)]
     providers: Vec<String>,
 }
 
@@ -67,12 +72,14 @@ pub struct Providers {
     identity: Identity,
     loaded: Mutex<Arc<Loaded>>,
     google: Google,
+    pub kubernetes: Option<Arc<dyn KubernetesSecrets>>,
 }
 
 impl Providers {
     /// With no file, nothing is granted.
     pub fn load(file: Option<PathBuf>, identity: Identity) -> anyhow::Result<Self> {
-        let providers = Self { file, identity, loaded: Mutex::default(), google: Google::default() };
+        let providers =
+            Self { file, identity, loaded: Mutex::default(), google: Google::default(), kubernetes: None };
         if let Some(path) = &providers.file {
             *providers.loaded.lock() = Arc::new(providers.parse(path, settings::read(path)?)?);
         }
@@ -107,6 +114,15 @@ impl Providers {
                 require(|grant| &grant.google_projects, project)?;
                 self.google.secret(&uri.path).await?
             }
+            (KUBERNETES, path) if !loaded.plug_ins.contains_key(KUBERNETES) => {
+                let (namespace, name, key) = secret_at(path)?;
+                require(|grant| &grant.allowed_namespaces, namespace)?;
+                let none = || Status::not_found("the server reads no Secrets without --kubernetes");
+                let secret = self.kubernetes.as_ref().ok_or_else(none)?.read(namespace, name, key).await?;
+                let missing =
+                    || Status::not_found(format!("there is no Secret {namespace}/{name} with that key"));
+                return Ok((secret.ok_or_else(missing)?, validity.at_most(BRIEFLY)));
+            }
             (name, _) => {
                 require(|grant| &grant.providers, &uri.provider)?;
                 let channel = loaded
@@ -135,7 +151,9 @@ impl Providers {
     }
 
     fn parse(&self, path: &Path, text: String) -> anyhow::Result<Loaded> {
-        let File { providers, grants } = settings::parse::<Option<File>>(path, &text)?.unwrap_or_default();
+        let File { providers, mut grants, policies } =
+            settings::parse::<Option<File>>(path, &text)?.unwrap_or_default();
+        grants.extend(policies);
         let connect = |PlugIn { name, address, ca_file, server_name }: PlugIn| {
             let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(settings::read(&ca_file)?));
             let tls = server_name
@@ -152,6 +170,18 @@ impl Providers {
             grants,
             text: Some(text),
         })
+    }
+}
+
+/// Its namespace, name and key.
+fn secret_at(path: &[String]) -> Result<(&String, &String, &String)> {
+    match path {
+        [cluster, namespace, name, key]
+            if cluster == "default" && is_subdomain(namespace) && is_subdomain(name) =>
+        {
+            Ok((namespace, name, key))
+        }
+        _ => Err(Status::not_found("write a Secret as ate-secret://k8s.io/default/NAMESPACE/NAME/KEY")),
     }
 }
 

@@ -31,10 +31,11 @@ impl Control {
         self.remove_worker(&worker).await.map(|_| true)
     }
 
-    /// Whether it has an actor, or the only copy of a snapshot.
+    /// Whether it has an actor, a volume, or the only copy of a snapshot.
     pub(super) async fn is_needed(&self, worker: &str) -> Result<bool> {
         // In this order, an actor that is just being suspended is found by one or the other.
         Ok(!self.store.actors_on(worker).await.or_internal()?.is_empty()
+            || self.store.actors_detaching().await.or_internal()?.iter().any(|it| it.volumes_on == worker)
             || !self.uploading_from(worker).await?.is_empty())
     }
 
@@ -74,7 +75,7 @@ impl Control {
             return Ok(());
         }
         let template = self.template(&actor.template_uid).await?;
-        if !is_leaving && self.place(&actor, &template).await?.is_empty() {
+        if !is_leaving && self.next_berth(&mut self.place(&actor, &template).await?, &actor).await.is_err() {
             return Ok(());
         }
         let id = lifecycle::id(&actor)?;

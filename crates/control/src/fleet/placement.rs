@@ -45,6 +45,13 @@ impl Candidates {
         self.refusals += 1;
     }
 
+    /// For a worker that was never tried.
+    pub fn passed_over(&mut self, why: Status) {
+        if self.refusals == 0 {
+            self.refusal = why;
+        }
+    }
+
     pub fn unfit(&mut self, member: &Member, why: &str) {
         self.cpus.retain(|cpu| cpu != member.cpu());
         self.untried.retain(|other| other.cpu() != member.cpu());

@@ -14,6 +14,7 @@ use super::loss::go_back;
 use crate::errors::{Result, wrong_state};
 use crate::fleet::home;
 use crate::locks::Taker;
+use crate::replicas::News;
 use crate::{Control, actors, history};
 
 impl Control {
@@ -68,7 +69,7 @@ impl Control {
         let reverted = self.revise(actor, |actor| go_back(actor, &stranded)).await?;
         let own = reverted.snapshot().map(|snapshot| format!("snapshot {}", snapshot.generation));
         self.tell(actor, &format!("will wake from {}", own.as_deref().unwrap_or("its template"))).await;
-        Ok(reverted)
+        Ok(self.try_detach(reverted).await)
     }
 
     pub(crate) async fn delete_actor(
@@ -92,11 +93,12 @@ impl Control {
         });
         let actor = deleting.await?;
         self.end_instance(&actor, Stop::Delete).await?;
+        let actor = self.delete_volumes(actor).await?;
         self.remove_traces(&actor).await;
         self.delete(&actor).await?;
         self.access.actors_epoch.end();
-        self.audiences.tell(&actor.metadata().uid);
-        self.launches.vacancy.notify_waiters();
+        self.spread(News::Events(actor.metadata().uid.clone()));
+        self.spread(News::Vacancy);
         Ok(actor)
     }
 

@@ -20,6 +20,7 @@ use tonic::Status;
 
 pub use self::resume::with_last_lines;
 
+use crate::replicas::News;
 use crate::Control;
 use crate::errors::Result;
 use crate::locks::{Lock, Taker};
@@ -57,7 +58,7 @@ impl Control {
 
     fn after_write(&self, old: &ActorRecord, new: &ActorRecord) {
         if old.resources.is_some() && new.resources.is_none() {
-            self.launches.vacancy.notify_waiters();
+            self.spread(News::Vacancy);
         }
         let is_dropped = |it: &Snapshot| new.snapshots().iter().all(|kept| kept.uuid != it.uuid);
         if old.template_uid != new.template_uid || old.snapshots().iter().any(is_dropped) {
@@ -77,7 +78,7 @@ impl Control {
         let crashed = crashed.await?;
         // What is left has ended, or is found when its node is next compared with the records.
         let _ = self.end_instance(actor, Stop::Discard).await;
-        Ok(crashed)
+        Ok(self.try_detach(crashed).await)
     }
 
     /// It fails if the instance may still be live.

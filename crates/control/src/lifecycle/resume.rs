@@ -45,7 +45,7 @@ impl Control {
                 }
                 _ => return Err(wrong_state(&actor, "try again")),
             }
-            let template = self.template(&actor.template_uid).await?;
+            let template = self.template_of(&actor).await?;
             if template.state() != TemplateState::Building || actor.snapshot().is_some() {
                 return Ok((lock, self.resume(actor, &template).await?, true));
             }
@@ -82,11 +82,14 @@ impl Control {
         let (mut candidates, for_node) =
             tokio::try_join!(self.place(&actor, template), self.for_node(template))?;
         loop {
-            let (member, has_other_cpus) = candidates.take()?;
+            let berth = self.next_berth(&mut candidates, &actor).await?;
+            let (member, has_other_cpus) = (berth.member.clone(), berth.has_other_cpus);
+            actor = self.detach(actor).await?;
             if self.fleet.own().is_none() && actor.snapshot().is_some_and(|it| it.worker != member.name()) {
                 actor = self.upload_newest(actor).await?;
             }
-            let resuming = self.assign(&actor, template, &member).await?;
+            let mut resuming = self.assign(&actor, template, &member).await?;
+            let attached = self.attach(&mut resuming, &berth).await;
             let generation = if actor.is_golden { 0 } else { actor.wake_generation() + 1 };
             let request = WakeRequest {
                 actor: id(&actor)?,
@@ -96,10 +99,15 @@ impl Control {
                 origin: origin.clone(),
                 insists_on_memory: has_other_cpus && matches!(origin, Origin::Snapshot(..)),
                 fails_over: resuming.fails_over,
+                volumes: Vec::new(),
                 cancel: cancel.clone(),
             };
             let node = self.fleet.node(&member, resuming.metadata().version);
-            let outcome = match node.wake(request).await {
+            let woken = match attached {
+                Ok(volumes) => node.wake(WakeRequest { volumes, ..request }).await,
+                Err(refusal) => Err(WakeError::Refused(refusal)),
+            };
+            let outcome = match woken {
                 Err(WakeError::Unanswered(failure)) => match node.instance(&id(&actor)?).await {
                     Ok(found) => found.ok_or(WakeError::Refused(failure)),
                     Err(_) => Err(WakeError::Unanswered(failure)),
@@ -132,7 +140,7 @@ impl Control {
                 leave_worker(it, ActorState::Suspended);
                 it.visited.clone_from(&actor.visited);
             };
-            actor = self.revise(&resuming, unassign).await?;
+            actor = self.try_detach(self.revise(&resuming, unassign).await?).await;
             match refusal {
                 Ok(refusal) if cancel.is_cancelled() || !ANOTHER_MAY_DO.contains(&refusal.code()) => {
                     return Err(refusal);

@@ -34,7 +34,7 @@ impl Control {
             (_, Some(Instance { crash: Some(crash), .. })) => return self.record_crash(&actor, crash).await,
             (Resuming, None) => {
                 let unwind = |actor: &mut ActorRecord| leave_worker(actor, Suspended);
-                return self.revise(&actor, unwind).await;
+                return Ok(self.try_detach(self.revise(&actor, unwind).await?).await);
             }
             (_, None) => {
                 let why = "its sandbox is gone, as after a reboot of its machine";

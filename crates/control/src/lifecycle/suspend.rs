@@ -101,7 +101,7 @@ impl Control {
             Ok(suspended) => {
                 // If this fails it stays paused, until its node is next compared with the records.
                 let _ = self.end_instance(&actor, Stop::Suspend).await;
-                return Ok(suspended);
+                return Ok(self.try_detach(suspended).await);
             }
             Err(failure) => failure,
         };

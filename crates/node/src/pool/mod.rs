@@ -174,6 +174,10 @@ impl Pool {
     }
 
     fn add_shelf(&self, label: Label, launch: &Arc<Launch>) {
+        // A sandbox is made round its actor's own volumes.
+        if launch.template.definition.external_volumes().next().is_some() {
+            return;
+        }
         let demand = Demand::new(Instant::now());
         let shelf = Shelf { launch: launch.clone(), sandboxes: Vec::new(), demand, setback: None };
         self.shelves.lock().entry(label).or_insert(shelf);

@@ -1,5 +1,7 @@
 //! What the control plane asks of the API server. None of it is watched or remembered here.
 
+mod secrets;
+mod storage;
 mod tokens;
 
 use std::time::Duration;
