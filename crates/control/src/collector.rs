@@ -1,12 +1,13 @@
 //! Removing what nothing refers to any more. A failure here fails no operation, and is tried again.
 
 use std::collections::HashSet;
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use hibernal_api::node::Node;
-use hibernal_store::{Record, TemplateRecord};
+use hibernal_store::{GARBAGE_BATCH, Record, TemplateRecord};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tonic::Code;
@@ -86,27 +87,25 @@ impl Control {
             // First, so that no upload puts one back, and no node's disk fills while storage is away.
             self.fleet.each(|node| async move { node.forget(garbage).await }).await;
             let (node, out_of_reach) = (self.any_node().await?, Mutex::new(HashSet::new()));
-            let removals = stream::iter(garbage.clone()).map(|uri| self.remove(&*node, uri, &out_of_reach));
-            if removals.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.contains(&false) {
+            let removals = stream::iter(garbage.clone()).map(|uri| remove(&*node, uri, &out_of_reach));
+            let removed: Vec<_> = removals.buffer_unordered(AT_ONCE).filter_map(ready).collect().await;
+            self.store.forget_all_garbage(&removed).await.or_internal()?;
+            if removed.is_empty() || garbage.len() < GARBAGE_BATCH {
                 return Ok(());
             }
         }
     }
+}
 
-    /// Says whether it is gone.
-    async fn remove(&self, node: &dyn Node, uri: String, out_of_reach: &Mutex<HashSet<String>>) -> bool {
-        let location = uri.rsplit_once("/atespaces/").unwrap_or_default().0;
-        if out_of_reach.lock().contains(location) {
-            return false;
-        }
-        let remove = async {
-            node.remove_stored(&uri).await?;
-            self.store.forget_garbage(&uri).await.or_internal()
-        };
-        let Err(error) = remove.await else { return true };
-        if error.code() != Code::Unavailable || out_of_reach.lock().insert(location.to_owned()) {
-            tracing::warn!("cannot remove {uri}: {}", error.message());
-        }
-        false
+/// Returns the URI if it is gone.
+async fn remove(node: &dyn Node, uri: String, out_of_reach: &Mutex<HashSet<String>>) -> Option<String> {
+    let location = uri.rsplit_once("/atespaces/").unwrap_or_default().0;
+    if out_of_reach.lock().contains(location) {
+        return None;
     }
+    let Err(error) = node.remove_stored(&uri).await else { return Some(uri) };
+    if error.code() != Code::Unavailable || out_of_reach.lock().insert(location.to_owned()) {
+        tracing::warn!("cannot remove {uri}: {}", error.message());
+    }
+    None
 }

@@ -1,14 +1,16 @@
 //! Templates. A deleted one is hidden at once, and collected when its last actor has let go of it.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use hibernal_api::ate::{ActorTemplate, DeleteOptions, ObjectRef, SnapshotFidelity};
+use hibernal_api::cached::{BRIEFLY, Cached, Epoch};
 use hibernal_api::location::Location;
-use hibernal_api::node::Template;
-use hibernal_store::{Record, TemplateRecord, TemplateState};
+use hibernal_api::node::{SnapshotRef, Template};
+use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use tonic::Status;
 
+use crate::replicas::News;
 use crate::Control;
 use crate::errors::{OnRecord, Result, check_guards};
 use crate::fleet::Member;
@@ -16,6 +18,22 @@ use crate::quotas::Demand;
 
 /// The others get their sandboxes after their first wake.
 const WORKERS_WARMED: usize = 8;
+const MOST_REMEMBERED: usize = 1024;
+
+/// A golden snapshot never changes, so wakes and suspends need not read it, or its template, each time.
+pub struct Goldens {
+    epoch: Epoch,
+    /// Both by the template's uid.
+    templates: Cached<String, Arc<TemplateRecord>>,
+    unlocked: Cached<String, SnapshotRef>,
+}
+
+impl Default for Goldens {
+    fn default() -> Self {
+        let (templates, unlocked) = (Cached::new(MOST_REMEMBERED), Cached::new(MOST_REMEMBERED));
+        Self { epoch: Epoch::default(), templates, unlocked }
+    }
+}
 
 impl Control {
     pub(crate) async fn create_template(self: Arc<Self>, template: ActorTemplate) -> Result<ActorTemplate> {
@@ -39,12 +57,13 @@ impl Control {
         let found: TemplateRecord = self.addressed(&name).await?;
         check_guards(&found, &guards.uid, guards.version)?;
         let uid = &found.metadata().uid;
-        self.stop_build(uid).await;
+        let unbuilt = self.stop_build(&found).await?;
         let template = self.store.template(uid).await.or_internal()?.unwrap_or_else(|| found.clone());
         self.remove_golden_tag(&template).await?;
         let hide = |it: &mut TemplateRecord| it.metadata_mut().delete_time = Some(SystemTime::now().into());
         let deleted = self.update(&template, hide).await?;
-        self.build_ended.notify_waiters();
+        drop(unbuilt);
+        self.spread(News::BuildEnded(uid.clone()));
         self.cool(uid).await;
         self.collect_briefly().await;
         Ok(deleted.template)
@@ -53,8 +72,10 @@ impl Control {
     /// With the progress of its build, which is not stored.
     pub(crate) fn show_template(&self, mut record: TemplateRecord) -> ActorTemplate {
         if record.state() == TemplateState::Building {
-            let build = self.builds.lock().get(&record.metadata().uid).cloned();
-            record.golden_status_mut().progress = build.map(|build| build.progress());
+            let uid = &record.metadata().uid;
+            let own = self.builds.lock().get(uid).map(|build| build.progress());
+            let progress = own.or_else(|| self.replicas.progress.lock().get(uid).cloned());
+            record.golden_status_mut().progress = progress;
         }
         record.template
     }
@@ -62,6 +83,22 @@ impl Control {
     pub(crate) async fn template(&self, uid: &str) -> Result<TemplateRecord> {
         let found = self.store.template(uid).await.or_internal()?;
         found.ok_or_else(|| Status::failed_precondition(format!("the template with uid {uid} was deleted")))
+    }
+
+    /// It may not show that it has been deleted.
+    pub(crate) async fn template_of(&self, actor: &ActorRecord) -> Result<Arc<TemplateRecord>> {
+        let fetch = async || {
+            let template = self.template(&actor.template_uid).await?;
+            let lifetime = if template.golden.is_some() { BRIEFLY } else { Duration::ZERO };
+            Result::Ok((Arc::new(template), self.goldens.epoch.validity(lifetime)))
+        };
+        Ok(self.goldens.templates.get_or(&actor.template_uid, fetch).await?.0)
+    }
+
+    pub(crate) async fn unlock_golden(&self, template: &TemplateRecord) -> Result<Option<SnapshotRef>> {
+        let Some(golden) = &template.golden else { return Ok(None) };
+        let fetch = async || Result::Ok((self.unlock(golden).await?, self.goldens.epoch.validity(BRIEFLY)));
+        Ok(Some(self.goldens.unlocked.get_or(&template.metadata().uid, fetch).await?.0))
     }
 
     pub(crate) fn warm_in_background(self: &Arc<Self>, template: &TemplateRecord) {
@@ -89,7 +126,7 @@ impl Control {
     }
 
     pub(crate) async fn for_node(&self, record: &TemplateRecord) -> Result<Template> {
-        let golden = self.unlock_any(record.golden.as_ref()).await?;
+        let golden = self.unlock_golden(record).await?;
         Ok(Template { uid: record.metadata().uid.clone(), definition: record.template.clone(), golden })
     }
 

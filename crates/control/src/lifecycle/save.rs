@@ -49,7 +49,7 @@ impl Control {
         most: SnapshotFidelity,
         change: impl FnOnce(&mut ActorRecord, Option<i32>),
     ) -> Result<ActorRecord> {
-        let capture = self.capture(actor, &self.template(&actor.template_uid).await?, is_last, most).await?;
+        let capture = self.capture(actor, &*self.template_of(actor).await?, is_last, most).await?;
         let saved = self.record_capture(actor, &capture, |actor| {
             let locality = actor.status_mut().assigned_node.clone();
             history::add(actor, ate::Snapshot { locality, ..capture.snapshot.clone() });
@@ -82,7 +82,7 @@ impl Control {
             actor: id,
             snapshot: reference.clone(),
             fidelity,
-            golden: self.unlock_any(template.golden.as_ref()).await?,
+            golden: self.unlock_golden(template).await?,
             previous: self.unlock_any(actor.snapshot()).await?,
             hash_key,
             is_last,

@@ -22,7 +22,7 @@ impl Control {
             (ActorState::Suspended, _, None) => {}
             (ActorState::Suspended, _, Some(snapshot)) => {
                 let golden =
-                    self.unlock_any(self.template(&actor.template_uid).await?.golden.as_ref()).await?;
+                    self.unlock_golden(&*self.template_of(&actor).await?).await?;
                 if let Some(member) = self.member(fleet::home(&actor)).await? {
                     let (node, snapshot) = (self.fleet.node(&member, 0), self.unlock(snapshot).await?);
                     node.evict(&id(&actor)?, &snapshot, golden.as_ref(), tier).await?;
