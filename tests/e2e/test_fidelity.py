@@ -1,15 +1,11 @@
 """How much of a snapshot is used when the template, the runtime or the CPU is another."""
 
-import os
-import shutil
-from pathlib import Path
-
 import pytest
 
 from rig.api import ate, policy, ref, refused
 from rig.atespace import MIB, VOLUMES
 from rig.layouts import derive
-from rig.paths import BINARY, RUNSC
+from rig.upgrades import other_runsc, with_other_guest
 
 MARKS = {"MEMORY": ["kept"] * 3, "ROOTFS": ["", "kept", "kept"], "VOLUMES": ["", "", "kept"]}
 
@@ -88,22 +84,11 @@ def test_a_new_template_must_have_the_same_volumes_and_mounts(api, space, actor)
 
 
 def upgrade_runsc(server, directory):
-    """To the same revision linked with other flags, where `scripts/test` could have that for a relink.
-
-    Elsewhere a copy with one more byte stands in for it.
-    """
-    if not (runsc := os.environ.get("HIBERNAL_RUNSC_RELINKED")):
-        runsc = shutil.copy(RUNSC, directory / "runsc-stand-in")
-        with open(runsc, "ab") as file:
-            file.write(b"\0")
-    server.flags = ("--runsc", runsc)
+    server.flags = ("--runsc", other_runsc(directory))
 
 
 def upgrade_guest(server, directory):
-    """A stand-in for a new release: this program, with a byte of padding changed in its guest's header."""
-    [guest] = (path.read_bytes() for path in server.data_dir.glob("runtimes/guest-*/guest"))
-    server.binary = Path(shutil.copy(BINARY, directory / "hibernal-stand-in"))
-    server.binary.write_bytes(BINARY.read_bytes().replace(guest, guest[:15] + b"\1" + guest[16:]))
+    server.binary = with_other_guest(server.data_dir, directory)
 
 
 @pytest.mark.parametrize(("part", "upgrade"), [("runsc", upgrade_runsc), ("guest", upgrade_guest)])

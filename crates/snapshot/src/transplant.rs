@@ -38,7 +38,8 @@ impl<'a> Transplant<'a> {
 
     /// Copies all that the snapshot needs, and reads each copy back. What it shares with another is copied
     /// by the call that comes to it first, so none is whole until every call has succeeded.
-    pub async fn copy(&self, snapshot: &SnapshotRef) -> Result<(), Error> {
+    /// Returns the original manifest.
+    pub async fn copy(&self, snapshot: &SnapshotRef) -> Result<Manifest, Error> {
         let manifest = self.copy_manifest(snapshot).await?;
         let mut packs: Vec<_> = manifest.used_packs().cloned().collect();
         if let Some(base) = &manifest.provenance.base {
@@ -49,7 +50,7 @@ impl<'a> Transplant<'a> {
         for pack in packs {
             self.copy_pack(pack).await?;
         }
-        Ok(())
+        Ok(manifest)
     }
 
     /// Returns the original.

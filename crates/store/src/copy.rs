@@ -7,7 +7,7 @@ use crate::sql::{ROWS_AT_ONCE, Row, Statement, Value, inserts, places, seal, sql
 use crate::{ActorRecord, Error, Store, TemplateRecord};
 
 /// Each table, after those that it refers to, with its key, which is its first columns.
-const TABLES: [(&str, &[&str]); 18] = [
+pub const TABLES: [(&str, &[&str]); 18] = [
     ("atespaces", &["uid"]),
     ("templates", &["uid"]),
     ("actors", &["uid"]),
@@ -33,15 +33,22 @@ const BODY: usize = 4;
 type Rewrite<'a> = &'a (dyn Fn(&str) -> String + Sync);
 
 impl Store {
+    pub async fn is_empty(&self) -> Result<bool, Error> {
+        for (table, _) in TABLES {
+            if !self.rows(sql!(format!("SELECT * FROM {table} LIMIT 1"))).await?.is_empty() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Copies everything, with uids and versions, in one transaction. Nothing may write here meanwhile.
     /// `rewrite` is given the URI of each snapshot and object, and each template's own storage location.
     ///
     /// [`Error::Exists`] if the target is not empty. Watchers must begin again there.
     pub async fn copy_to(&self, target: &Store, rewrite: Rewrite<'_>) -> Result<(), Error> {
-        for (table, _) in TABLES {
-            if !target.rows(sql!(format!("SELECT * FROM {table} LIMIT 1"))).await?.is_empty() {
-                return Err(Error::Exists);
-            }
+        if !target.is_empty().await? {
+            return Err(Error::Exists);
         }
         // So far ahead that the target takes none of this store's revisions for its own.
         let revision = self.revision().await?.max(target.revision().await?) + KEPT_REVISIONS + 1;

@@ -11,6 +11,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use crate::client::config::{ClientConfig, FILE_NAME};
 
+pub const DATABASE_FILE: &str = "hibernal.db";
 const UNSAFE_IN_URL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#');
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +45,7 @@ impl DataDir {
 
     /// It holds templates' environments, so it is made here, closed to others, before SQLite opens it.
     pub fn database(&self) -> io::Result<PathBuf> {
-        let file = self.path.join("hibernal.db");
+        let file = self.path.join(DATABASE_FILE);
         private_file(&file).map(|_| file)
     }
 

@@ -6,17 +6,17 @@ use futures::{StreamExt, TryStreamExt, stream};
 use hibernal_api::ate::Actor;
 use hibernal_api::hibernal::*;
 use hibernal_api::node::Node;
-use hibernal_store::{ActorRecord, SecretRecord, TemplateRecord};
+use hibernal_store::{SecretRecord, TemplateRecord};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
-use tonic::{Code, Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use super::given;
-use crate::errors::{OnRecord, Result};
+use crate::Control;
+use crate::errors::Result;
 use crate::launch::Batch;
 use crate::paging::within;
-use crate::{Control, lifecycle};
 
 serve! {
     hibernal_server::Hibernal, |control, request, caller|
@@ -80,23 +80,10 @@ serve! {
         Ok(RotateSnapshotKeyResponse { rewrapped, key_file: control.keys.file.display().to_string() })
     }
     list_runtimes(ListRuntimesRequest) -> ListRuntimesResponse {
-        let each = control.fleet.each(|node| async move { node.runtimes().await }).await;
-        let mut runtimes: Vec<_> = each.into_iter().flatten().flatten().collect();
-        runtimes.sort_by_cached_key(|it| (it.name.clone(), !it.current));
-        runtimes.dedup_by(|a, b| a.name == b.name);
-        for runtime in &mut runtimes {
-            runtime.snapshots = control.store.count_snapshots_needing(&runtime.name).await.or_internal()?;
-        }
-        Ok(ListRuntimesResponse { runtimes })
+        Ok(ListRuntimesResponse { runtimes: control.list_runtimes().await? })
     }
     retire_runtime(RetireRuntimeRequest) -> Runtime {
-        let name = &request.name;
-        let mut each = control.fleet.each(|node| async move { node.retire_runtime(name).await }).await;
-        // A refusal counts for more than a success, and that for more than a node that never had it.
-        each.sort_by_key(|it| it.as_ref().map_or_else(|it| if it.code() == Code::NotFound { 0 } else { 2 }, |()| 1));
-        each.pop().ok_or_else(|| Status::unavailable("no worker answers"))??;
-        let snapshots = control.store.count_snapshots_needing(&request.name).await.or_internal()?;
-        Ok(Runtime { name: request.name, current: false, snapshots })
+        control.retire_runtime(request.name).await
     }
 
     create_secret(CreateSecretRequest) -> Secret {
@@ -132,6 +119,16 @@ serve! {
         control.create_link(&caller, request).await
     }
 
+    create_join_token(CreateJoinTokenRequest) -> CreateJoinTokenResponse {
+        control.create_join_token(request).await
+    }
+    list_members(ListMembersRequest) -> ListMembersResponse {
+        control.list_members(request.options).await
+    }
+    delete_member(DeleteMemberRequest) -> Member {
+        control.delete_member(request.role(), &request.name).await
+    }
+
     get_quota(GetQuotaRequest) -> QuotaStatus {
         control.show_quota(&control.addressed(&given(request.atespace)).await?).await
     }
@@ -153,7 +150,7 @@ serve! {
     }
 
     stream_logs(StreamLogsRequest) -> BoxStream<LogBatch> {
-        logs(&control, request).await
+        control.stream_logs(request).await
     }
     pull_image(PullImageRequest) -> BoxStream<PullImageResponse> {
         Ok(pull(control.any_node().await?, request.reference))
@@ -167,17 +164,6 @@ serve! {
         self.let_in(Request::from_parts(metadata, extensions, ImportImageRequest::default())).await?;
         import(&self.0, pieces).await.map(Response::new)
     }
-}
-
-async fn logs(control: &Control, request: StreamLogsRequest) -> Result<BoxStream<LogBatch>> {
-    let actor: ActorRecord = control.addressed(&given(request.actor.clone())).await?;
-    let containers = control.template(&actor.template_uid).await?.template.containers;
-    let names: Vec<_> = containers.into_iter().map(|container| container.name).collect();
-    if !request.container.is_empty() && !names.contains(&request.container) {
-        let (given, names) = (request.container, names.join(", "));
-        return Err(Status::invalid_argument(format!("container: there is no {given:?}; it has {names}")));
-    }
-    control.host(&actor).await?.logs(&lifecycle::id(&actor)?, request).await
 }
 
 async fn import(control: &Control, mut pieces: Streaming<ImportImageRequest>) -> Result<ImportImageResponse> {

@@ -24,11 +24,12 @@ use prost::Message;
 use tokio::time::timeout;
 use tonic::Status;
 
+pub use self::placement::Candidates;
 pub use self::workers::{assignment, show_assignment};
 use crate::errors::{OnRecord, Result};
 use crate::{Control, lifecycle};
 
-const BUILT_IN: &str = "local";
+pub const BUILT_IN: &str = "local";
 /// For a call that the caller can do without.
 const BRIEF_CALL: Duration = Duration::from_secs(2);
 
