@@ -1,16 +1,23 @@
 //! The server's commands.
 
 mod config;
+mod control;
 mod credentials;
 mod data_dir;
 mod doctor;
 mod front_ends;
+mod gateway;
 mod grpc;
 mod health;
+mod init;
 mod member;
+mod migrate;
+mod node;
 mod options;
 mod process;
+mod relay;
 mod runsc;
+mod scrape;
 mod security;
 mod tls;
 mod up;
@@ -20,6 +27,7 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::Result;
 
+pub use self::control::{ReplicaOptions, run_with as run_replica_with};
 use crate::client::Output;
 
 #[derive(clap::Subcommand)]
@@ -27,6 +35,16 @@ use crate::client::Output;
 pub enum Command {
     /// Run the control plane, a node and the gateway on this machine
     Up(Box<options::UpOptions>),
+    /// Make the credentials that a cluster's control replicas share
+    Init(init::InitOptions),
+    /// Run one replica of a cluster's control plane
+    Control(Box<control::ReplicaOptions>),
+    /// Copy a stopped installation to a cluster's database and storage
+    Migrate(migrate::MigrateOptions),
+    /// Run one of a cluster's nodes
+    Node(Box<node::Options>),
+    /// Run one of a cluster's gateways
+    Gateway(Box<gateway::Options>),
     /// Check that this machine can run actors
     Doctor(options::HostOptions),
     #[command(hide = true)]
@@ -36,6 +54,11 @@ pub enum Command {
 pub fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::Up(options) => up::run(*options),
+        Command::Init(options) => init::run(options),
+        Command::Control(options) => control::run(*options),
+        Command::Migrate(options) => migrate::run(options),
+        Command::Node(options) => node::run(*options),
+        Command::Gateway(options) => gateway::run(*options),
         Command::Doctor(options) => doctor::run(&options, output),
         Command::ServeView { arguments } => Ok(hibernal_node::serve_view(&arguments)?),
     }
