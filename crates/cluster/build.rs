@@ -16,9 +16,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         .extern_path(".substrate.ateapi.v1", "::hibernal_api::ate")
         .extern_path(".hibernal.cluster.v1.Load", "::hibernal_api::node::Load")
         .extern_path(".hibernal.cluster.v1.Registration", "::hibernal_api::cluster::Registration")
+        .extern_path(".hibernal.cluster.v1.VolumeHost", "::hibernal_api::volumes::VolumeHost")
+        .extern_path(".hibernal.cluster.v1.Attachment", "::hibernal_api::volumes::Attachment")
         .btree_map(".")
         .bytes("data")
         .skip_debug([".hibernal.cluster.v1.JoinRequest", ".hibernal.cluster.v1.Secret"])
+        .skip_debug(["ShownProof", "Ruling", "E2bKey"].map(|name| format!(".hibernal.cluster.v1.{name}")))
         .compile_fds(protox::compile(files, ["proto", "../api/proto"])?)?;
     Ok(())
 }

@@ -66,6 +66,12 @@ def test_every_rpc_answers(start_server):
     for call in (api.MarkWorkerAvailable, api.MarkWorkerUnavailable, api.DrainWorker):
         assert call(worker=ref(other)).worker.metadata.uid == other.metadata.uid
 
+    assert not api.ListMembers().members
+    with refused("FAILED_PRECONDITION", "hibernal migrate"):
+        api.CreateJoinToken(role="MEMBER_ROLE_NODE")
+    with refused("NOT_FOUND"):
+        api.DeleteMember(role="MEMBER_ROLE_NODE", name="other")
+
     assert api.DeleteWorker(worker=ref(other)).metadata.uid == other.metadata.uid
     assert actor.delete().metadata.uid == actor.uid
     assert api.DeleteActorTemplate(actor_template=ref(template)).metadata.uid == template.metadata.uid

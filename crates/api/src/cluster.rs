@@ -150,5 +150,6 @@ pub trait Roll: Send + Sync + 'static {
     /// Binds the member's name to the new key. It is safe to repeat.
     async fn enrol(&self, application: Application) -> Result<Member, Status>;
 
-    async fn member(&self, role: MemberRole, name: &str) -> Result<Option<Member>, Status>;
+    /// PERMISSION_DENIED if it has been expelled, or another has taken its name.
+    async fn member(&self, role: MemberRole, name: &str, uid: &str) -> Result<Member, Status>;
 }

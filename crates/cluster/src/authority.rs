@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
@@ -20,11 +20,12 @@ const HEAD_START: Duration = Duration::from_hours(1);
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     trust: Trust,
+    public_keys: Vec<Vec<u8>>,
 }
 
 impl Authority {
     pub fn new_key() -> Result<String> {
-        Ok(KeyPair::generate()?.serialize_pem())
+        Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?.serialize_pem())
     }
 
     pub fn new_certificate(key: &str) -> Result<String> {
@@ -35,19 +36,22 @@ impl Authority {
         Ok(authority.self_signed(&KeyPair::from_pem(key)?)?.pem())
     }
 
-    /// Both are PEM. The first certificate is the key's, and any others are trusted as well.
+    /// Both are PEM. One certificate is the key's, and any others are trusted as well.
     pub fn new(certificates: &str, key: &str) -> Result<Self> {
         let key = KeyPair::from_pem(key)?;
         let cas = CertificateDer::pem_slice_iter(certificates.as_bytes()).collect::<Result<Vec<_>, _>>()?;
-        let own = cas.first().context("there is no certificate")?;
-        let is_its_key =
-            x509_parser::parse_x509_certificate(own)?.1.public_key().raw == key.subject_public_key_info();
-        ensure!(is_its_key, "the key is not the certificate's");
-        Ok(Self { issuer: Issuer::from_ca_cert_der(own, key)?, trust: Trust::new(cas)? })
+        let public_key =
+            |ca| anyhow::Ok(x509_parser::parse_x509_certificate(ca)?.1.public_key().raw.to_vec());
+        let mut public_keys = cas.iter().map(|ca| public_key(ca)).collect::<Result<Vec<_>>>()?;
+        let own = public_keys.iter().position(|it| *it == key.subject_public_key_info());
+        let own = own.context("there is no certificate for the key")?;
+        public_keys.swap(0, own);
+        Ok(Self { issuer: Issuer::from_ca_cert_der(&cas[own], key)?, trust: Trust::new(cas)?, public_keys })
     }
 
-    pub fn public_key(&self) -> Vec<u8> {
-        self.issuer.key().subject_public_key_info()
+    /// Of each CA that is trusted, beginning with this one.
+    pub fn public_keys(&self) -> &[Vec<u8>] {
+        &self.public_keys
     }
 
     /// The certificate, as PEM.
@@ -60,7 +64,7 @@ impl Authority {
     pub fn certify_replica(self: &Arc<Self>, name: String, lifetime: Duration) -> Result<Identity> {
         let (authority, peer) = (self.clone(), Peer { role: Role::Control, name });
         let issue = move || {
-            let key = KeyPair::generate()?;
+            let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let params = of_member(&peer, Role::Control.name(), Vec::new(), lifetime)?;
             anyhow::Ok(key.serialize_pem() + &authority.sign(params, &key)?)
         };

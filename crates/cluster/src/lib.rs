@@ -1,6 +1,8 @@
 //! The roles as processes of their own: their identities, and the calls between them.
 
+mod admission;
 mod authority;
+pub mod edge;
 pub mod identity;
 mod join;
 mod lease;
@@ -13,6 +15,7 @@ mod peer;
 pub mod registry;
 pub mod registry_client;
 
+pub use admission::{Account, Admission};
 pub use authority::Authority;
 pub use identity::{Identity, Trust};
 pub use join::Applicant;

@@ -2,6 +2,7 @@
 //! CANCELLED, racing the DEADLINE_EXCEEDED that a client gives itself.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -47,7 +48,9 @@ const MEMBER_PING_INTERVAL: Duration = Duration::from_secs(5);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 /// The other end of a connection.
+#[derive(Clone)]
 pub struct Caller {
+    pub(crate) address: SocketAddr,
     pub certified: Option<Certified>,
     /// To be set once the caller has been authenticated.
     pub is_known: Arc<AtomicBool>,
@@ -61,7 +64,7 @@ type Answer = dyn Fn(Request<Body>, &Caller) -> BoxFuture<'static, Response<Body
 #[derive(Clone)]
 pub struct Door {
     tls: Arc<ServerConfig>,
-    answer: Arc<Answer>,
+    pub(crate) answer: Arc<Answer>,
 }
 
 /// Handshakes that ask for [`SERVER_NAME`] go to `members`, whose TLS trusts the installation's CA alone.
@@ -122,6 +125,7 @@ impl Doors {
 
     async fn serve_connection(self, stream: TcpStream, stop: CancellationToken) -> Result<()> {
         stream.set_nodelay(true)?;
+        let address = stream.peer_addr()?;
         let handshake = async {
             let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
             let members = self.members.filter(|_| start.client_hello().server_name() == Some(SERVER_NAME));
@@ -134,7 +138,7 @@ impl Doors {
         let pass = Pass::of(chain.filter(|_| is_for_members));
         // A CA that is trusted for users could write a member's ID too.
         let certified = Certified::by(chain).filter(|id| is_for_members || Peer::named(id).is_none());
-        let caller = Caller { certified, is_known: Arc::new(pass.is_some().into()), pass };
+        let caller = Caller { address, certified, is_known: Arc::new(pass.is_some().into()), pass };
         let service = service_fn(|mut request: Request<Incoming>| {
             if let Some(pass) = &caller.pass {
                 request.extensions_mut().insert(pass.peer.clone());

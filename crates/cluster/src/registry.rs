@@ -8,6 +8,7 @@ use hibernal_api::node::Event;
 use tokio::sync::oneshot;
 use tonic::{Request, Response, Status};
 
+use crate::admission::bind_to_pod;
 use crate::node_wire::{Result, duration, malformed, needed};
 use crate::proto::hear_request::Event as Told;
 use crate::proto::registry_server::{self, RegistryServer};
@@ -29,8 +30,10 @@ fn from_worker<T>(request: Request<T>) -> Result<(String, T)> {
 #[async_trait]
 impl registry_server::Registry for Service {
     async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<proto::Terms>> {
+        let member = request.extensions().get().cloned();
         let (worker, RegisterRequest { registration, load }) = from_worker(request)?;
-        let registration = registration.ok_or_else(malformed)?;
+        let mut registration = registration.ok_or_else(malformed)?;
+        bind_to_pod(&mut registration.worker, member)?;
         if registration.worker.metadata.as_ref().is_none_or(|metadata| metadata.name != worker) {
             return Err(Status::permission_denied(format!(
                 "node {worker} may register under that name alone"

@@ -13,7 +13,8 @@ use tonic::{Code, Status};
 
 use crate::errors::{self, Result};
 use crate::lifecycle::{self, with_last_lines};
-use crate::locks::Taker;
+use crate::locks::{Lock, Taker};
+use crate::replicas::News;
 use crate::{Control, actors, clones, templates};
 
 /// For workloads that have no probe to say when they are ready.
@@ -26,12 +27,15 @@ const LONGEST_ERROR: usize = 4096;
 pub struct Build {
     progress: Mutex<Progress>,
     cancel: CancellationToken,
-    over: CancellationToken,
 }
 
 impl Build {
     pub fn progress(&self) -> Progress {
         self.progress.lock().clone()
+    }
+
+    pub fn cancel(&self) {
+        self.cancel.cancel();
     }
 
     fn enter(&self, phase: &str) {
@@ -66,29 +70,31 @@ impl Build {
 impl Control {
     /// Does nothing if the build is under way or over.
     pub(crate) fn start_build(self: &Arc<Self>, uid: &str) {
-        let (cancel, over) = (self.stopping.child_token(), CancellationToken::new());
-        let build = Arc::new(Build { progress: Mutex::default(), cancel, over });
+        let build = Arc::new(Build { progress: Mutex::default(), cancel: self.stopping.child_token() });
         build.enter("pulling");
         if !Arc::ptr_eq(self.builds.lock().entry(uid.to_owned()).or_insert_with(|| build.clone()), &build) {
             return;
         }
         let (control, uid) = (self.clone(), uid.to_owned());
         self.operations.spawn(async move {
-            let _over = build.over.drop_guard_ref();
             if let Err(error) = control.build(&uid, &build).boxed().await {
                 tracing::warn!("the golden build of template {uid} will be tried again: {}", error.message());
             }
             control.builds.lock().remove(&uid);
-            control.build_ended.notify_waiters();
+            control.spread(News::BuildEnded(uid));
             control.collector.hurry();
         });
     }
 
-    pub(crate) async fn stop_build(&self, uid: &str) {
-        let build = self.builds.lock().get(uid).cloned();
-        if let Some(build) = build {
-            build.cancel.cancel();
-            build.over.cancelled().await;
+    /// On whichever replica it runs. None starts again while the lock is held.
+    pub(crate) async fn stop_build(&self, template: &TemplateRecord) -> Result<Lock> {
+        let key = lifecycle::key(&templates::golden_name(template))?;
+        let mut lock = self.locks.take(&key, Taker::Housekeeping).boxed();
+        loop {
+            self.spread(News::StopBuild(template.metadata().uid.clone()));
+            if let Ok(lock) = tokio::time::timeout(PATIENCE, &mut lock).await {
+                return lock;
+            }
         }
     }
 

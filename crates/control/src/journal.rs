@@ -15,6 +15,7 @@ use tonic::codegen::BoxStream;
 
 use crate::Control;
 use crate::errors::{self, OnRecord, Result};
+use crate::replicas::News;
 
 const SYNC_PERIOD: Duration = Duration::from_secs(30);
 /// After a write that was of no interest, so that many watches cost little under many writes.
@@ -22,22 +23,29 @@ const PAUSE: Duration = Duration::from_millis(10);
 
 /// By uid, for the actors whose events somebody follows. Each is told of a new event, and of the deletion.
 #[derive(Default)]
-pub struct Audiences(WeakMap<String, watch::Sender<()>>);
+pub struct Audiences {
+    each: WeakMap<String, watch::Sender<()>>,
+    all: watch::Sender<()>,
+}
 
 impl Audiences {
     pub fn tell(&self, uid: &str) {
         self.of(uid).send_replace(());
     }
 
+    pub fn tell_all(&self) {
+        self.all.send_replace(());
+    }
+
     fn of(&self, uid: &str) -> Arc<watch::Sender<()>> {
-        self.0.get_or(uid.into(), Default::default)
+        self.each.get_or(uid.into(), Default::default)
     }
 }
 
 impl Control {
     pub(crate) async fn post_event(&self, uid: &str, event: Event) -> Option<i64> {
         let added = self.store.add_event(uid, &Event { time: Some(SystemTime::now().into()), ..event }).await;
-        added.ok().inspect(|_| self.audiences.tell(uid))
+        added.ok().inspect(|_| self.spread(News::Events(uid.into())))
     }
 
     pub(crate) async fn stream_events(
@@ -49,6 +57,7 @@ impl Control {
         let audience = self.audiences.of(&uid);
         let pages = stream::try_unfold(request.after_id, move |after| {
             let (control, uid, mut told) = (control.clone(), uid.clone(), audience.subscribe());
+            let mut all_told = control.audiences.all.subscribe();
             async move {
                 loop {
                     let events = control.store.events(&uid, after).await.or_internal()?;
@@ -58,7 +67,10 @@ impl Control {
                     if !follow || control.store.actor(&uid).await.or_internal()?.is_none() {
                         return Ok(None);
                     }
-                    let _ = told.changed().await;
+                    tokio::select! {
+                        _ = told.changed() => {}
+                        _ = all_told.changed() => {}
+                    }
                 }
             }
         });

@@ -4,8 +4,11 @@
 //! Whoever wraps or unwraps holds the ring until the database agrees, so a rotation misses no snapshot
 //! and drops no key that is in use.
 
+mod shared;
+
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::key_wrap::{AES_256, AesKek, KeyWrap, KeyWrapPadded};
@@ -13,9 +16,10 @@ use hibernal_api::ate;
 use hibernal_api::node::{Secret, SnapshotRef};
 use hibernal_store::{KeyPoolRecord, Sealed, Sealing, SecretRecord, SnapshotRecord, Store};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, RwLock};
+use tokio::sync::{Mutex, Notify, RwLock};
 use tonic::Status;
 
+use self::shared::Installation;
 use crate::Control;
 use crate::errors::{OnRecord, Result, title};
 
@@ -27,8 +31,11 @@ pub struct Ring {
     version: u32,
     /// For the hashes by which blocks are found. They are only ever stored encrypted.
     hash_key: Key,
-    /// The last one wraps. There are others only during a rotation.
+    /// Oldest first.
     masters: Vec<Key>,
+    /// The id of the one that wraps, in a cluster. Otherwise the last does.
+    #[serde(skip)]
+    wrapping: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,7 +49,11 @@ struct Key {
 pub struct Keys {
     pub file: PathBuf,
     pub ring: RwLock<Ring>,
-    rotating: Mutex<()>,
+    /// Whether it is a cluster's.
+    pub is_shared: bool,
+    /// Another replica lacks the key that this one has proposed.
+    pub objection: Notify,
+    following: Mutex<()>,
 }
 
 impl Key {
@@ -81,9 +92,9 @@ impl Ring {
         }
     }
 
-    fn unwrap(&self, record: &SnapshotRecord) -> Result<Secret> {
+    pub fn unwrap(&self, record: &SnapshotRecord) -> Result<Secret> {
         let mut key = Secret([0; 32]);
-        let master = self.masters.iter().find(|master| master.id == record.key_id);
+        let master = self.master(&record.key_id);
         match master.map(|it| it.wrapping(&record.atespace).unwrap(&record.wrapped_key, &mut key.0).is_ok()) {
             Some(true) => Ok(key),
             _ => Err(Status::failed_precondition(format!("no master key opens snapshot {}", record.uuid))),
@@ -106,7 +117,7 @@ impl Ring {
     pub fn open<R: Sealing>(&self, record: &R) -> Result<Vec<u8>> {
         let Sealed { key_id, bytes } = record.sealed();
         let mut plain = vec![0; bytes.len()];
-        let master = self.masters.iter().find(|master| master.id == *key_id);
+        let master = self.master(key_id);
         let opened = master.and_then(|it| {
             Some(it.wrapping_in(record).unwrap_with_padding(bytes, &mut plain).ok()?.to_vec())
         });
@@ -116,12 +127,40 @@ impl Ring {
     }
 
     fn current(&self) -> &Key {
-        self.masters.last().expect("a ring with no master key is not loaded")
+        let current = self.wrapping.as_ref().map_or(self.masters.last(), |id| self.master(id));
+        current.expect("a ring that lacks it is not loaded")
+    }
+
+    fn master(&self, id: &str) -> Option<&Key> {
+        self.masters.iter().find(|master| master.id == id)
+    }
+
+    fn check_has(&self, file: &Path, ids: &[String]) -> Result<()> {
+        match ids.iter().find(|id| self.master(id).is_none()) {
+            Some(id) => {
+                Err(unusable(file, &format!("lacks the key {id}, which stored data is wrapped with")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn read(file: &Path) -> Result<Option<Self>> {
+        match fs::read_to_string(file) {
+            Ok(text) => Self::parse(&text)
+                .map(Some)
+                .ok_or_else(|| unusable(file, "is damaged, or is from a newer Hibernal")),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(unusable(file, &format!("cannot be read ({error})"))),
+        }
+    }
+
+    fn read_existing(file: &Path) -> Result<Self> {
+        Self::read(file)?.ok_or_else(|| missing(file))
     }
 
     fn random() -> Self {
         let [hash_key, master] = [(); 2].map(|()| Key::of(Secret::random().0));
-        Self { version: VERSION, hash_key, masters: vec![master] }
+        Self { version: VERSION, hash_key, masters: vec![master], wrapping: None }
     }
 
     fn text(&self) -> String {
@@ -141,6 +180,11 @@ impl Ring {
             let dir = path.parent().unwrap_or(&path);
             let mut file = tempfile::NamedTempFile::new_in(dir)?;
             file.write_all(self.text().as_bytes())?;
+            // Those who could read the old one must be able to read this.
+            if let Ok(old) = fs::metadata(&path) {
+                let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
+                file.as_file().set_permissions(old.permissions())?;
+            }
             file.as_file().sync_all()?;
             file.persist(&path)?;
             File::open(dir)?.sync_all()
@@ -158,26 +202,19 @@ impl KeyFile {
     pub fn new_contents() -> String {
         Ring::random().text()
     }
+
+    /// The keys that a stopped server's snapshots are wrapped with.
+    pub async fn open(file: &Path, store: &Store) -> Result<Ring> {
+        Ok(Keys::load(file.into(), store).await?.ring.into_inner())
+    }
 }
 
 impl Keys {
     pub async fn load(file: PathBuf, store: &Store) -> Result<Self> {
         let needed = store.key_ids().await.or_internal()?;
-        let unusable = |why: &str| {
-            let fix = "restore it from your backup, or name it with --key-file";
-            Status::failed_precondition(format!("the key file {} {why}; {fix}", file.display()))
-        };
-        let ring = match fs::read_to_string(&file) {
-            Ok(text) => {
-                Ring::parse(&text).ok_or_else(|| unusable("is damaged, or is from a newer Hibernal"))?
-            }
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                return Err(unusable(&format!("cannot be read ({error})")));
-            }
-            Err(_) if !needed.is_empty() => {
-                return Err(unusable("is missing, and no snapshot or secret opens without it"));
-            }
-            Err(_) => {
+        let wrapping = Installation::find(store).await?.map(|(_, installation)| installation.wrapping_key_id);
+        let mut ring = match Ring::read(&file)? {
+            None if needed.is_empty() && wrapping.is_none() => {
                 let ring = Ring::random();
                 ring.save(&file)?;
                 tracing::info!(
@@ -186,11 +223,19 @@ impl Keys {
                 );
                 ring
             }
+            read => read.ok_or_else(|| missing(&file))?,
         };
-        if let Some(id) = needed.iter().find(|id| ring.masters.iter().all(|master| master.id != **id)) {
-            return Err(unusable(&format!("lacks the key {id}, which stored data is wrapped with")));
-        }
-        Ok(Self { file, ring: RwLock::new(ring), rotating: Mutex::default() })
+        ring.check_has(&file, &needed)?;
+        ring.check_has(&file, wrapping.as_slice())?;
+        let is_shared = wrapping.is_some();
+        ring.wrapping = wrapping;
+        Ok(Self {
+            file,
+            ring: RwLock::new(ring),
+            is_shared,
+            objection: Notify::new(),
+            following: Mutex::default(),
+        })
     }
 
     async fn change(&self, change: impl FnOnce(&mut Vec<Key>)) -> Result<Ring> {
@@ -219,8 +264,11 @@ impl Control {
 
     /// Returns how many snapshots' keys it rewrapped. If it is cut short, both master keys stay.
     pub(crate) async fn rotate_key(&self) -> Result<usize> {
-        let _rotating = self.keys.rotating.lock().await;
-        let ring = self.keys.change(|masters| masters.push(Key::of(Secret::random().0))).await?;
+        let _rotating = self.locks.turn("master key".into()).await?;
+        let ring = match self.keys.is_shared {
+            true => self.adopt_newest_key().await?,
+            false => self.keys.change(|masters| masters.push(Key::of(Secret::random().0))).await?,
+        };
         let mut rewrapped = 0;
         loop {
             let mut records = self.store.snapshots_not_under(&ring.current().id).await.or_internal()?;
@@ -235,7 +283,9 @@ impl Control {
         }
         self.reseal::<SecretRecord>(&ring).await?;
         self.reseal::<KeyPoolRecord>(&ring).await?;
-        self.keys.change(|masters| *masters = vec![ring.current().clone()]).await?;
+        if !self.keys.is_shared {
+            self.keys.change(|masters| *masters = vec![ring.current().clone()]).await?;
+        }
         self.access.epoch.end();
         Ok(rewrapped)
     }
@@ -256,4 +306,13 @@ impl Control {
             }
         }
     }
+}
+
+fn unusable(file: &Path, why: &str) -> Status {
+    let fix = "restore it from your backup, or name it with --key-file";
+    Status::failed_precondition(format!("the key file {} {why}; {fix}", file.display()))
+}
+
+fn missing(file: &Path) -> Status {
+    unusable(file, "is missing, and no snapshot or secret opens without it")
 }

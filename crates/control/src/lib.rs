@@ -26,13 +26,19 @@ mod keys;
 mod launch;
 mod lifecycle;
 mod locks;
+mod logs;
+mod oracle;
+mod members;
 mod paging;
 mod policies;
 mod quotas;
+mod replicas;
+mod runtimes;
 mod settings;
 mod templates;
 mod upkeep;
 mod uploads;
+mod volumes;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -52,9 +58,11 @@ pub use crate::access::{AccessConfig, JwtProviders};
 pub use crate::api::{Api, Endpoint};
 pub use crate::egress::Providers;
 use crate::errors::{OnRecord, Result};
-pub use crate::fleet::Nodes;
+pub use crate::fleet::{BUILT_IN as BUILT_IN_WORKER, Nodes};
 pub use crate::keys::KeyFile;
 use crate::locks::Locks;
+pub use crate::members::LONGEST_CERTIFICATE;
+pub use crate::volumes::VolumeConfig;
 
 /// The longest that a caller waits. The operation itself goes on.
 const CALL_TIMEOUT: Duration = Duration::from_mins(10);
@@ -72,6 +80,7 @@ pub struct Config {
     /// An https origin: the `iss` of actors' JWTs.
     pub issuer: String,
     pub providers: Providers,
+    pub volumes: VolumeConfig,
     pub default_quota: Quota,
 }
 
@@ -79,7 +88,10 @@ pub struct Control {
     config: Config,
     store: Store,
     fleet: fleet::Fleet,
+    members: members::Members,
+    replicas: replicas::Replicas,
     keys: keys::Keys,
+    goldens: templates::Goldens,
     access: access::Access,
     epochs: egress::Epochs,
     signers: identity::Signers,
@@ -103,10 +115,14 @@ impl Control {
     /// With a node of its own, it returns once whatever an earlier server left unfinished is settled.
     pub async fn start(config: Config, store: Store, nodes: Nodes) -> Result<Arc<Self>> {
         let lease = if let Nodes::Cluster { lease, .. } = nodes { Some(lease) } else { None };
+        let notices = store.notices();
         let control = Arc::new(Self {
+            members: Default::default(),
+            replicas: replicas::Replicas::new(lease.is_some()),
             keys: keys::Keys::load(config.key_file.clone(), &store).await?,
             access: access::Access::new(),
             epochs: Default::default(),
+            goldens: Default::default(),
             signers: Default::default(),
             quotas: quotas::Quotas::new(),
             policies: Default::default(),
@@ -133,6 +149,8 @@ impl Control {
         if control.fleet.own().is_some() {
             control.adopt_own().await?;
             control.catch_up().await?;
+        } else {
+            control.keep_in_touch(notices);
         }
         control.start_upkeep(lease);
         Ok(control)

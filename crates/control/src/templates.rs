@@ -10,11 +10,11 @@ use hibernal_api::node::{SnapshotRef, Template};
 use hibernal_store::{ActorRecord, Record, TemplateRecord, TemplateState};
 use tonic::Status;
 
-use crate::replicas::News;
 use crate::Control;
 use crate::errors::{OnRecord, Result, check_guards};
 use crate::fleet::Member;
 use crate::quotas::Demand;
+use crate::replicas::News;
 
 /// The others get their sandboxes after their first wake.
 const WORKERS_WARMED: usize = 8;

@@ -59,7 +59,7 @@ fn token_lifetime(text: &str) -> Result<Duration> {
 }
 
 /// To the API a token's 0 means for ever, which nobody who writes 0s wants.
-fn lifetime(text: &str) -> Result<Duration> {
+pub fn lifetime(text: &str) -> Result<Duration> {
     let duration = parse_duration(text)?;
     ensure!(duration != Duration::default(), "give a duration above 0");
     Ok(duration)

@@ -12,8 +12,8 @@ use hibernal_api::names::Label;
 
 use super::policies::{self, Scope};
 use super::{
-    access, actor, console, cp, e2b, events, exec, forward, import, launch, login, logs, mcp, process, proxy,
-    quota, run, secret, signing, snapshot, tag, template, tier, usage, wait, worker,
+    access, actor, console, cp, e2b, events, exec, forward, import, launch, login, logs, mcp, members,
+    process, proxy, quota, run, secret, signing, snapshot, tag, template, tier, usage, wait, worker,
 };
 
 #[derive(Subcommand)]
@@ -82,6 +82,9 @@ pub enum Command {
     Proxy(OnActor<proxy::ProxyArgs>),
     /// Show what running actors use, or how much of each worker is allocated
     Top(usage::TopArgs),
+    /// Move a worker's actors to others, and give it no more
+    #[command(subcommand)]
+    Drain(Drain),
     /// Load an image without a registry
     #[command(subcommand)]
     Import(Import),
@@ -139,6 +142,9 @@ pub enum Create {
     /// A URL that lets a browser into one port of the named actor
     #[command(alias = "links")]
     Link(access::LinkArgs),
+    /// A token with which one node or gateway joins the cluster
+    #[command(alias = "join-tokens")]
+    JoinToken(members::TokenArgs),
 }
 
 #[derive(Subcommand)]
@@ -165,6 +171,9 @@ pub enum Get {
     /// Workers
     #[command(alias = "workers")]
     Worker(worker::Query),
+    /// The nodes and gateways that have joined the cluster
+    #[command(alias = "members")]
+    Member,
     /// The versions of runsc and of the guest that the server keeps
     #[command(alias = "runtimes")]
     Runtime,
@@ -264,6 +273,12 @@ pub enum Delete {
     /// A key that is not active; what it signed is no longer trusted
     #[command(alias = "signing-keys")]
     SigningKey(signing::DeleteArgs),
+    /// A worker whose machine is dead; the actors that were left on it crash
+    #[command(alias = "workers")]
+    Worker { name: Label },
+    /// A node or a gateway, which then needs a new join token
+    #[command(alias = "members")]
+    Member(members::DeleteArgs),
 }
 
 #[derive(Subcommand)]
@@ -281,6 +296,13 @@ pub enum Top {
     /// Workers
     #[command(alias = "workers")]
     Worker(worker::Query),
+}
+
+#[derive(Subcommand)]
+pub enum Drain {
+    /// One worker
+    #[command(alias = "workers")]
+    Worker(worker::DrainArgs),
 }
 
 #[derive(Subcommand)]

@@ -25,6 +25,7 @@ mod listen;
 mod login;
 mod logs;
 mod mcp;
+mod members;
 pub mod output;
 mod policies;
 mod policy;
@@ -52,7 +53,7 @@ use calls::Write;
 pub use config::Options;
 pub use connection::Connection;
 pub use grammar::Command;
-use grammar::{Create, Delete, Get, Import, OnActor, Rotate, Update};
+use grammar::{Create, Delete, Drain, Get, Import, OnActor, Rotate, Update};
 use hibernal_api::ate::Tier;
 use hibernal_api::hibernal::KeyPool;
 pub use output::Output;
@@ -89,6 +90,9 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         }
         Command::Create(Create::Secret(args)) => output.one(secret::create(options, args).await?),
         Command::Create(Create::Token(args)) => access::create_token(&connect().await?, args, output).await,
+        Command::Create(Create::JoinToken(args)) => {
+            members::create_token(&connect().await?, args, output).await
+        }
         Command::Create(Create::Link(args)) => access::create_link(&connect().await?, args, output).await,
 
         Command::Get(Get::Atespace { name: Some(name) }) => {
@@ -102,6 +106,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Get(Get::Tag(query)) => tag::get(&connect().await?, query, output).await,
         Command::Get(Get::Runtime) => upkeep::list_runtimes(&connect().await?, output).await,
         Command::Get(Get::Worker(query)) => worker::get(&connect().await?, query, output).await,
+        Command::Get(Get::Member) => members::list(&connect().await?, output).await,
         Command::Get(Get::EgressPolicy(actor)) => {
             policies::get_egress(&connect().await?, actor, output).await
         }
@@ -176,6 +181,10 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Delete(Delete::Token { name }) => {
             output.deleted(connect().await?.delete_token(name.as_str()).await?)
         }
+        Command::Delete(Delete::Worker { name }) => {
+            output.deleted(connect().await?.delete_worker(&name).await?)
+        }
+        Command::Delete(Delete::Member(args)) => members::delete(&connect().await?, args, output).await,
         Command::Delete(Delete::SigningKey(args)) => signing::delete(&connect().await?, args, output).await,
 
         Command::Exec(args) => exec::exec(options, args, output).await.map_err(exit::own_failure),
@@ -188,6 +197,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
 
         Command::Logs(args) => logs::print(&connect().await?, args).await,
         Command::Proxy(OnActor::Actor(args)) => proxy::serve(&connect().await?, args).await,
+        Command::Drain(Drain::Worker(args)) => worker::drain(&connect().await?, args, output).await,
         Command::Import(Import::Image(args)) => import::command(&connect().await?, args, output).await,
         Command::Rotate(Rotate::Key) => upkeep::rotate_key(&connect().await?, output).await,
         Command::Rotate(Rotate::JwtKey) => signing::rotate(&connect().await?, KeyPool::Jwt, output).await,

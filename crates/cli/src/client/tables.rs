@@ -203,6 +203,26 @@ impl Resource for hibernal::Token {
     }
 }
 
+impl Resource for hibernal::Member {
+    const NOUN: &str = "member";
+    const COLUMNS: &[&str] = &["NAME", "ROLE", "NAMESPACE", "POD", "AGE"];
+    type List = hibernal::ListMembersResponse;
+
+    fn metadata(&self) -> Option<&ResourceMetadata> {
+        self.metadata.as_ref()
+    }
+
+    fn list(members: Vec<Self>) -> Self::List {
+        Self::List { members, ..Default::default() }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let (name, role) =
+            (calls::reference(&self.metadata).name, format!("{:?}", self.role()).to_lowercase());
+        vec![name, role, or_none(&self.pod_namespace), or_none(&self.pod), age(self)]
+    }
+}
+
 pub fn of<R: Resource>(resources: &[R]) -> String {
     let rows: Vec<_> = resources.iter().map(R::row).collect();
     let is_unused = R::LAST_IS_OPTIONAL && rows.iter().all(|row| row.last().is_some_and(|cell| cell == NONE));

@@ -1,14 +1,18 @@
-//! `get worker` and `top worker`.
+//! `get worker`, `top worker` and `drain worker`.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use hibernal_api::ate::Worker;
 use hibernal_api::names::Label;
+use tonic::{Code, Status};
 
 use super::grammar::{self, Labels};
-use super::output::emit;
+use super::output::{emit, note};
 use super::{Connection, Output, calls, tables};
+
+const DRAIN_POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Query {
@@ -24,6 +28,35 @@ pub struct Query {
     /// Only workers with these labels
     #[arg(short = 'l', long, value_name = "KEY=VALUE,...", value_parser = grammar::labels)]
     selector: Option<Labels>,
+}
+
+#[derive(clap::Args)]
+pub struct DrainArgs {
+    name: Label,
+    /// Return once it has no actor; one that has nowhere to go stays until there is room
+    #[arg(long)]
+    wait: bool,
+}
+
+pub async fn drain(api: &Connection, DrainArgs { name, wait }: DrainArgs, output: Output) -> Result<()> {
+    let (mut worker, mut noted) = (api.drain_worker(&name).await?, 0);
+    while let left @ 1.. = worker.status.as_ref().and_then(|it| it.allocated).unwrap_or_default().actors
+        && wait
+    {
+        if std::mem::replace(&mut noted, left) != left {
+            note(format_args!("Actors still on it: {left}."));
+        }
+        tokio::time::sleep(DRAIN_POLL).await;
+        match api.worker(&name).await {
+            Ok(now) => worker = now,
+            Err(error) => match error.downcast_ref().map(Status::code) {
+                // Its node has left.
+                Some(Code::NotFound) => worker.status.get_or_insert_default().allocated = None,
+                _ => return Err(error),
+            },
+        }
+    }
+    output.one(worker)
 }
 
 pub async fn get(api: &Connection, query: Query, output: Output) -> Result<()> {

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use hibernal_control::{AccessConfig, JwtProviders, Providers};
+use hibernal_api::egress::GATEWAY_SPIFFE_ID;
+use hibernal_control::{AccessConfig, JwtProviders, Providers, VolumeConfig};
+use hibernal_csi::{CatalogFile, Trust};
 use hibernal_egress::Egress;
 use hibernal_ingress::Listener;
-use tonic::transport::Identity;
+use tonic::transport::{Certificate, Identity};
 
 use super::credentials::Credentials;
 use super::data_dir::DataDir;
@@ -17,6 +19,9 @@ use super::options::{ControlOptions, GatewayOptions, NodeOptions, RequestOptions
 use super::process::bind;
 use super::security::TlsOptions;
 use super::tls;
+
+/// The control plane's name as a client of CSI drivers.
+const API_SPIFFE_ID: &str = "spiffe://cluster.local/ns/ate-system/sa/ate-api-server";
 
 pub struct GatewaySockets {
     pub address: SocketAddr,
@@ -51,9 +56,11 @@ pub fn control_config(
     tls: &TlsOptions,
     credentials: &Credentials,
     storage: String,
-    gateway: (&'static str, SocketAddr),
+    gateway: http::Uri,
 ) -> Result<hibernal_control::Config> {
-    let (access, egress_client) = (&options.access, credentials.for_egress()?);
+    let (access, egress_client) = (&options.access, credentials.for_client(GATEWAY_SPIFFE_ID)?);
+    let driver_client = credentials.for_client(API_SPIFFE_ID)?;
+    let catalog = options.volume_config.clone().map(CatalogFile::open).transpose()?;
     let jwt_providers = access.authentication_config.as_deref().map(JwtProviders::load).transpose()?;
     Ok(hibernal_control::Config {
         storage,
@@ -75,6 +82,13 @@ pub fn control_config(
             access.credential_config.clone(),
             Identity::from_pem(&egress_client, &egress_client),
         )?,
+        volumes: VolumeConfig {
+            catalog: catalog.map(|file| Arc::new(file) as _),
+            trust: Trust {
+                ca: Certificate::from_pem(std::fs::read(credentials.ca_file())?),
+                identity: Identity::from_pem(&driver_client, &driver_client),
+            },
+        },
         default_quota: access.default_quota.unwrap_or_default(),
     })
 }
@@ -83,11 +97,11 @@ pub fn front_end_configs(
     options: &GatewayOptions,
     tls: &TlsOptions,
     address: SocketAddr,
-    token: String,
+    key: [u8; 32],
 ) -> (hibernal_e2b::Config, hibernal_console::Config) {
     let scheme = gateway_scheme(tls, address);
     let e2b = hibernal_e2b::Config {
-        token,
+        key,
         domain: tls.domain.clone().unwrap_or_else(|| "localhost".into()),
         port: Some(address.port()).filter(|port| !matches!((scheme, port), ("http", 80) | ("https", 443))),
         egress: options.e2b.e2b_egress,
@@ -125,6 +139,7 @@ pub fn node_config(
     hibernal_node::Config {
         data_dir: dir.path.clone(),
         runsc,
+        volume_dir: options.volume_dir.clone().unwrap_or_else(|| dir.path.join("volumes")),
         images: hibernal_image::Options {
             docker_config: std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(in_home),
             insecure_registries: options.insecure_registry.clone(),

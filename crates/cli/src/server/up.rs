@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use hibernal_api::client::with_bearer;
+use hibernal_api::cluster::Oracle;
 use hibernal_api::node::Node;
 use hibernal_cluster::Doors;
 use hibernal_control::{Api, Control, Endpoint, Nodes};
@@ -20,7 +22,7 @@ use super::config::{
 };
 use super::credentials::Credentials;
 use super::data_dir::DataDir;
-use super::front_ends::FrontEnds;
+use super::front_ends::{FrontEnds, channel_to};
 use super::options::UpOptions;
 use super::process::{self, Signals, bind, for_tokio};
 use super::{doctor, grpc, runsc, tls};
@@ -51,7 +53,8 @@ pub fn run(options: UpOptions) -> Result<()> {
         let own = tls::fixed(&credentials.for_server(names)?)?;
         let tls = options.tls.server_config(own, &credentials.ca_file())?;
         let storage = options.control.storage.clone().map_or_else(|| dir.default_storage(), Ok)?;
-        let reached_at = (gateway_scheme(&options.tls, gateway.address), gateway.address);
+        let reached_at =
+            format!("{}://{}", gateway_scheme(&options.tls, gateway.address), gateway.address).parse()?;
         let mut config = control_config(&options.control, &options.tls, &credentials, storage, reached_at)?;
         config.worker_labels = options.node.worker_label.iter().cloned().collect();
 
@@ -87,13 +90,11 @@ async fn serve(
     let listeners = sockets.listeners(scheme, &tls)?;
     let endpoint = Endpoint::new(Api::clone(&control)).await;
     let (e2b, console) =
-        front_end_configs(&options.gateway, &options.tls, gateway_address, credentials.token.clone());
-    let front_ends = FrontEnds::new(endpoint.clone(), e2b, console)?;
-    let config = hibernal_ingress::Config {
-        front_end: Some(front_ends.clone()),
-        events: Some(front_ends.clone()),
-        ..ingress_config(&options.requests, options.tls.domain.clone())
-    };
+        front_end_configs(&options.gateway, &options.tls, gateway_address, control.e2b_key());
+    let channel = channel_to(endpoint.clone());
+    let own = with_bearer(&channel, credentials.token.as_bytes())?;
+    let front_ends = FrontEnds::new(channel, own, e2b, console);
+    let config = front_ends.added_to(ingress_config(&options.requests, options.tls.domain.clone()));
     let gateway = Gateway::start(listeners, config, node.clone(), control.clone(), control.clone())?;
 
     let doors = Doors { users: Some(grpc::for_users(&tls, endpoint)), members: None };

@@ -28,11 +28,12 @@ impl Control {
         let signed =
             BASE64.encode([self.link_mac(&actor.uid, port, &claims).await.as_bytes(), &claims[..]].concat());
 
-        let (scheme, address) = self.config.access.gateway;
+        let gateway = &self.config.access.gateway;
+        let scheme = gateway.scheme_str().unwrap_or_default();
         let host = host_of(&actor.key, port, self.config.access.domain.as_deref());
-        let url = match (scheme, address.port()) {
-            ("http", 80) | ("https", 443) => format!("{scheme}://{host}"),
-            (_, port) => format!("{scheme}://{host}:{port}"),
+        let url = match (scheme, gateway.port_u16()) {
+            ("http", Some(80)) | ("https", Some(443)) | (_, None) => format!("{scheme}://{host}"),
+            (_, Some(port)) => format!("{scheme}://{host}:{port}"),
         };
         let mut link = format!("{url}{ENTER_PATH}?link={signed}");
         if !request.path.is_empty() {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use hibernal_api::access::Proof;
 use hibernal_api::cached::{BRIEFLY, Cached, Epoch, Valid};
+use hibernal_api::cluster::MEMBER_ID_PREFIX;
 use hibernal_api::names::ActorKey;
 use tonic::Status;
 
@@ -31,8 +32,8 @@ pub struct AccessConfig {
     /// The client certificates that reach every actor through the ingress.
     pub ingress_spiffe_ids: Vec<String>,
     pub user_atespaces: bool,
-    /// `http` or `https`, and the address that it listens on.
-    pub gateway: (&'static str, std::net::SocketAddr),
+    /// An origin. Clients read an unspecified address as the API's host.
+    pub gateway: http::Uri,
     pub domain: Option<String>,
 }
 
@@ -90,6 +91,9 @@ impl Control {
     pub(crate) async fn authenticate(&self, proof: Proof<'_>) -> Result<Valid<Caller>> {
         let validity = self.access.epoch.validity(BRIEFLY);
         let bearer = match proof {
+            Proof::Certificate(certified) if certified.0.starts_with(MEMBER_ID_PREFIX) => {
+                return Err(unknown("is the certificate of a cluster's member, which is no user"));
+            }
             Proof::Certificate(certified) => return Ok((Caller::Certificate(certified.0.clone()), validity)),
             Proof::Bearer(bearer) => bearer,
             Proof::Nothing | Proof::Link(_) => return Err(unknown("is missing")),

@@ -123,7 +123,7 @@ needs! {
     UpdateAtespaceAccessPolicyRequest,
     DeleteAtespaceAccessPolicyRequest => |it| [Need::Role(Owner, name(&it.atespace))];
 
-    ListAtespacesRequest, GetGlobalAccessPolicyRequest, hibernal::ListRuntimesRequest => |_| [Need::Role(Viewer, "")];
+    ListAtespacesRequest, GetGlobalAccessPolicyRequest, hibernal::ListRuntimesRequest, hibernal::ListMembersRequest => |_| [Need::Role(Viewer, "")];
     GetWorkerRequest,
     ListWorkersRequest,
     ListWorkerActorAssignmentsRequest => |_| [Need::RoleUnless(Viewer, "", CONTROLLER_SPIFFE_ID)];
@@ -135,6 +135,8 @@ needs! {
     hibernal::RotateSnapshotKeyRequest,
     hibernal::RetireRuntimeRequest,
     hibernal::SetQuotaRequest,
+    hibernal::CreateJoinTokenRequest,
+    hibernal::DeleteMemberRequest,
     hibernal::AddSigningKeyRequest,
     hibernal::ActivateSigningKeyRequest,
     hibernal::RemoveSigningKeyRequest => |_| [Need::Role(Owner, "")];

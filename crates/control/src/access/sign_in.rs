@@ -23,7 +23,7 @@ impl Control {
             global_role: self.role(user, "").await?.map(Role::name).unwrap_or_default().into(),
             atespace,
             atespace_roles: roles.map(|(atespace, role)| (atespace, role.name().into())).collect(),
-            gateway: format!("{}://{}", access.gateway.0, access.gateway.1),
+            gateway: access.gateway.to_string().trim_end_matches('/').into(),
         })
     }
 

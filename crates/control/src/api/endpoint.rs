@@ -13,8 +13,11 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use tonic::body::Body;
 use tonic::codegen::Service;
+use tonic::server::NamedService;
 use tonic::service::Routes;
 use tonic::{Code, Status};
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
 
 use super::Api;
 use super::observe::observed;
@@ -34,14 +37,13 @@ const HEALTH: &str = "/grpc.health.v1.Health/";
 pub struct Endpoint {
     api: Api,
     routes: Routes,
+    health: HealthReporter,
 }
 
 impl Endpoint {
     pub async fn new(api: Api) -> Self {
         let (health, health_service) = tonic_health::server::health_reporter();
-        health.set_serving::<ControlServer<Api>>().await;
-        health.set_serving::<HibernalServer<Api>>().await;
-        health.set_serving::<WorkspaceServer<Api>>().await;
+        report(&health, ServingStatus::Serving).await;
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(DESCRIPTOR_SET)
@@ -60,7 +62,11 @@ impl Endpoint {
             .add_service(pre_v1::control_server::ControlServer::new(api.clone()))
             .add_service(reflection().build_v1().expect(CHECKED))
             .add_service(reflection().build_v1alpha().expect(CHECKED));
-        Self { api, routes: routes.prepare() }
+        Self { api, routes: routes.prepare(), health }
+    }
+
+    pub async fn report_stopping(&self) {
+        report(&self.health, ServingStatus::NotServing).await;
     }
 
     /// `is_known` is set once the caller has been authenticated.
@@ -107,6 +113,13 @@ impl Endpoint {
         request.extensions_mut().insert(caller);
         let Ok(response) = deferring_unknown_fields(self.routes.call(request)).await;
         response
+    }
+}
+
+async fn report(health: &HealthReporter, status: ServingStatus) {
+    for service in ["", ControlServer::<Api>::NAME, HibernalServer::<Api>::NAME, WorkspaceServer::<Api>::NAME]
+    {
+        health.set_service_status(service, status).await;
     }
 }
 

@@ -20,6 +20,7 @@ use self::jwt::JwtSigner;
 use crate::Control;
 use crate::clones::named;
 use crate::errors::Result;
+use crate::replicas::News;
 
 const POOLS: [KeyPool; 3] = [KeyPool::Jwt, KeyPool::ActorCa, KeyPool::EgressCa];
 /// Each of a CA's adds a certificate to every chain.
@@ -33,7 +34,6 @@ struct Key {
 /// The stored pools, ready to sign.
 #[derive(Default)]
 pub struct Signers {
-    changing: tokio::sync::Mutex<()>,
     public: RwLock<HashMap<KeyPool, Vec<SigningKey>>>,
     jwt: RwLock<Option<Arc<JwtSigner>>>,
     authorities: RwLock<HashMap<KeyPool, Arc<Authority>>>,
@@ -47,7 +47,7 @@ impl Signers {
 }
 
 impl Control {
-    /// Makes the pools that are not there yet.
+    /// Makes the pools that are not there yet, and takes up what another replica has changed.
     pub(crate) async fn load_signers(&self) -> Result<()> {
         for pool in POOLS {
             let fill = |keys: &mut Vec<Key>| {
@@ -108,7 +108,7 @@ impl Control {
         pool: KeyPool,
         change: impl FnOnce(&mut Vec<Key>) -> Result<T>,
     ) -> Result<T> {
-        let (_changing, ring) = (self.signers.changing.lock().await, self.keys.ring.read().await);
+        let (_changing, ring) = (self.locks.turn("key pools".into()).await?, self.keys.ring.read().await);
         let name = ObjectRef { atespace: String::new(), name: pool.as_str_name().into() };
         let (stored, mut keys) = (self.find::<KeyPoolRecord>(&name).await?, Vec::new());
         if let Some(stored) = &stored {
@@ -126,12 +126,15 @@ impl Control {
         };
         match stored {
             Some(stored) if stored.keys == public => {}
-            Some(stored) => drop(self.update(&stored, fill).await?),
+            Some(stored) => self.update(&stored, fill).await.map(|_| self.replicas.tell(News::Keys))?,
             None => {
                 let mut record = KeyPoolRecord { metadata: Some(named(&name)), ..Default::default() };
                 fill(&mut record);
                 self.create(record).await?;
             }
+        }
+        if self.signers.list(pool) == public {
+            return Ok(outcome);
         }
         self.put_to_use(pool, keys, public)?;
         if pool == KeyPool::EgressCa {

@@ -20,10 +20,10 @@ use tonic::Status;
 
 pub use self::resume::with_last_lines;
 
-use crate::replicas::News;
 use crate::Control;
 use crate::errors::Result;
 use crate::locks::{Lock, Taker};
+use crate::replicas::News;
 
 impl Control {
     pub(crate) async fn lock(&self, name: &ObjectRef, taker: Taker) -> Result<(Lock, ActorRecord)> {

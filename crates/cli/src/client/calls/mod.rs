@@ -166,6 +166,22 @@ impl Connection {
         Ok(reply.with_context(|| format!("cannot get worker {name}"))?.into_inner())
     }
 
+    pub async fn drain_worker(&self, name: &Label) -> Result<Worker> {
+        let request = ate::DrainWorkerRequest { worker: Some(global(name)) };
+        let reply = retry_aborted(async || Ok(self.control().drain_worker(request.clone()).await?)).await;
+        Ok(reply
+            .with_context(|| format!("cannot drain worker {name}"))?
+            .into_inner()
+            .worker
+            .unwrap_or_default())
+    }
+
+    pub async fn delete_worker(&self, name: &Label) -> Result<Worker> {
+        let request = ate::DeleteWorkerRequest { worker: Some(global(name)), options: None };
+        let reply = retry_aborted(async || Ok(self.control().delete_worker(request.clone()).await?)).await;
+        Ok(reply.with_context(|| format!("cannot delete worker {name}"))?.into_inner())
+    }
+
     pub async fn workers(&self) -> Result<Vec<Worker>> {
         all_pages("workers", async |options| {
             let page = self.control().list_workers(ate::ListWorkersRequest { options }).await?.into_inner();
@@ -224,7 +240,7 @@ async fn retry_aborted<T>(call: impl AsyncFn() -> Result<T>) -> Result<T> {
     }
 }
 
-async fn all_pages<T>(
+pub async fn all_pages<T>(
     what: &str,
     page: impl AsyncFn(Option<ate::ListOptions>) -> Result<(Vec<T>, String), Status>,
 ) -> Result<Vec<T>> {
