@@ -1,12 +1,16 @@
 """Clusters whose hosts are network namespaces, on a real PostgreSQL and SeaweedFS: see rig/cluster.py."""
 
 import contextlib
+import subprocess
 
 import pytest
 
+from rig.certificates import Authority
 from rig.cluster import Cluster
 from rig.kube import Kubernetes
+from rig.origin import Site as Origin
 from rig.site import Site
+from rig.witness import Witness
 
 SITE = pytest.StashKey[Site]()
 LOG_SIZES = pytest.StashKey[dict]()
@@ -60,6 +64,12 @@ def server(cluster):
     return cluster
 
 
+@pytest.fixture(scope="session")
+def witness(site):
+    with contextlib.closing(Witness()) as witness:
+        yield witness
+
+
 @pytest.fixture
 def new_cluster(site):
     """Makes a cluster of this test's own, from the arguments of `Cluster`."""
@@ -72,3 +82,14 @@ def new_cluster(site):
             return cluster
 
         yield make
+
+
+@pytest.fixture
+def origin(site, tmp_path):
+    """Nodes find its name in a file that covers /etc/hosts, in the tests' own mount namespace."""
+    host, name, hosts = site.network.host(), "origin.test", tmp_path / "hosts"
+    hosts.write_text(f"127.0.0.1 localhost\n{host.address} {name}\n")
+    with contextlib.closing(Origin(name, host.address, Authority(tmp_path).issue(name), host.inside)) as it:
+        subprocess.run(["mount", "--bind", hosts, "/etc/hosts"], check=True)
+        yield it
+        subprocess.run(["umount", "--lazy", "/etc/hosts"], check=True)

@@ -1,6 +1,7 @@
 """Control replicas, gateways and nodes, with a database, a prefix in the bucket and a CA of their own."""
 
 import contextlib
+import json
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,14 @@ from rig.paths import BINARY
 from rig.server import Installation
 from rig.stores import Bucket
 from rig.waiting import PATIENCE
+
+
+def overridden(common, own):
+    """The common flags, less each `--name VALUE` whose name is among a member's own."""
+    dropped = {
+        at + more for at, word in enumerate(common) if word in own and word[:2] == "--" for more in (0, 1)
+    }
+    return [word for at, word in enumerate(common) if at not in dropped]
 
 
 class Cluster(Installation):
@@ -77,6 +86,10 @@ class Cluster(Installation):
         return self._first(Control).api
 
     @property
+    def config(self):
+        return json.loads(self.config_file.read_text())
+
+    @property
     def config_file(self):
         return self._first(Control).config_file
 
@@ -97,6 +110,16 @@ class Cluster(Installation):
         name = actor.status.worker_assignment.worker.name
         [node] = [node for node in self.nodes if node.name == name]
         return node
+
+    @contextlib.contextmanager
+    def placing_on(self, node):
+        """Meanwhile no other node takes actors. Unlike a selector, it lets them move later."""
+        others = [it for it in self.nodes if it is not node]
+        for other in others:
+            self.api.MarkWorkerUnavailable(worker=other.ref)
+        yield
+        for other in others:
+            self.api.MarkWorkerAvailable(worker=other.ref)
 
     def add_control(self, *flags, **options):
         return self._add(Control, *flags, **options)
@@ -126,6 +149,8 @@ class Cluster(Installation):
             return new
         old.stop()
         old.destroy()
+        if isinstance(old, Gateway):
+            old.token_file.write_text(self.join_token(old.role, "--name", old.name))
         old.start()
         return old
 
@@ -144,7 +169,7 @@ class Cluster(Installation):
                 self._stop_all(self.controls)
 
     def _add(self, kind, *flags, start=True, **options):
-        member = kind(self, [*self._flags[kind], *flags], **options)
+        member = kind(self, [*overridden(self._flags[kind], flags), *flags], **options)
         self._members.append(member)
         if start:
             member.start()

@@ -11,7 +11,7 @@ import subprocess
 import httpx
 
 from rig import footprint
-from rig.api import Api
+from rig.api import Api, ate
 from rig.atespace import unique
 from rig.paths import BINARY
 from rig.server import environment
@@ -233,6 +233,17 @@ class Node(Joiner):
     @property
     def worker(self):
         return self.cluster.api.GetWorker(worker=self.ref)
+
+    @property
+    def state(self):
+        return ate.WorkerState.Name(self.worker.status.state).removeprefix("WORKER_STATE_")
+
+    def wait_for(self, state):
+        until(lambda: self.state == state, f"{self} to be {state}", interval=0.1)
+
+    def view(self, actor):
+        """The same actor, with its sandbox looked for on this node."""
+        return self._view(actor, data_dir=lambda: self.data_dir)
 
     def sandboxes(self):
         return list((self.data_dir / "sandboxes").iterdir())

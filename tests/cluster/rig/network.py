@@ -2,12 +2,14 @@
 
 import contextlib
 import ipaddress
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from rig.internet import CLONE_NEWNET, ip, unshare
 
 SUBNET = ipaddress.ip_network("10.77.0.0/16")
+OWN_ADDRESS = str(SUBNET[1])
 BRIDGE = "cluster"
 # No host has it, so what is sent to it is lost without a word, as in a real partition.
 NOBODY = "02:00:00:00:00:01"
@@ -21,9 +23,9 @@ class Network:
     """`address` is the tests' own."""
 
     def __init__(self):
-        self._free = map(str, SUBNET.hosts())
+        self._free = (str(SUBNET[index]) for index in itertools.count(2))
         self._cleanup = contextlib.ExitStack()
-        self.address = next(self._free)
+        self.address = OWN_ADDRESS
         # Left to itself, a bridge changes its hardware address as ports come and go.
         ip(f"link add {BRIDGE} address {_hardware_address(self.address)} up type bridge")
         self._cleanup.callback(ip, f"link delete {BRIDGE}")
