@@ -111,13 +111,14 @@ impl Gateway {
     pub fn start_relay(
         socket: std::net::TcpListener,
         tls: rustls::ServerConfig,
+        config: Config,
         worker: String,
         directory: Arc<dyn Directory>,
         router: Arc<dyn Router>,
         toward: Toward,
     ) -> io::Result<Self> {
         let finder = Relaying { worker, directory, router, nodes: Nodes::new(toward, runtime()?) };
-        let relay = Self::new(Role::Relay, Config::default(), Box::new(finder), Arc::new(NoUsers))?;
+        let relay = Self::new(Role::Relay, config, Box::new(finder), Arc::new(NoUsers))?;
         accept::start_relay(socket, tls, &relay.0)?;
         Ok(relay)
     }

@@ -71,6 +71,7 @@ pub fn control_config(
         access: AccessConfig {
             token: credentials.token.clone(),
             jwt_providers: jwt_providers.unwrap_or_default(),
+            service_accounts: None,
             bootstrap_owners: access.authz_bootstrap_owners.clone(),
             ingress_spiffe_ids: access.ingress_allowed_spiffe_ids.clone(),
             user_atespaces: access.user_atespaces,
@@ -93,17 +94,17 @@ pub fn control_config(
     })
 }
 
+/// Users reach the gateway by `scheme`, at `port` or else at the scheme's own.
 pub fn front_end_configs(
     options: &GatewayOptions,
     tls: &TlsOptions,
-    address: SocketAddr,
+    (scheme, port): (&'static str, Option<u16>),
     key: [u8; 32],
 ) -> (hibernal_e2b::Config, hibernal_console::Config) {
-    let scheme = gateway_scheme(tls, address);
     let e2b = hibernal_e2b::Config {
         key,
         domain: tls.domain.clone().unwrap_or_else(|| "localhost".into()),
-        port: Some(address.port()).filter(|port| !matches!((scheme, port), ("http", 80) | ("https", 443))),
+        port: port.filter(|port| !matches!((scheme, port), ("http", 80) | ("https", 443))),
         egress: options.e2b.e2b_egress,
         public_ports: options.e2b.e2b_public_ports,
     };

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
 use hibernal_api::cluster::{NodeDialer, TokenReviewer};
 use hibernal_cluster::{Account, Admission, Doors, Role, edge, node_client, registry};
-use hibernal_control::{Api, Control, Endpoint, KeyFile, LONGEST_CERTIFICATE, Nodes};
+use hibernal_control::{Api, Control, Endpoint, KeyFile, LONGEST_CERTIFICATE, Nodes, ServiceAccounts};
+use hibernal_operator::Lookups;
 use hibernal_store::{Error, Store};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -17,8 +19,9 @@ use tonic::service::Routes;
 use super::config::control_config;
 use super::credentials::Credentials;
 use super::data_dir::DataDir;
+use super::health::Health;
 use super::member::host_name;
-use super::options::{ControlOptions, LogOptions};
+use super::options::{ControlOptions, LogOptions, address};
 use super::process::{self, Signals, bind, for_tokio};
 use super::security::TlsOptions;
 use super::{grpc, tls};
@@ -65,6 +68,9 @@ pub struct ReplicaOptions {
     /// The same, for gateways
     #[arg(long, value_name = "NAMESPACE/NAME", value_delimiter = ',', requires = "kubernetes")]
     gateway_account: Vec<Account>,
+    /// Serve /healthz and /readyz here, in plain HTTP
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    health_addr: Option<std::net::SocketAddr>,
     #[command(flatten)]
     control: ControlOptions,
     #[command(flatten)]
@@ -92,7 +98,7 @@ pub fn run_with(
     started: impl FnOnce(&Api),
 ) -> Result<()> {
     process::run(&options.log, async {
-        let mut signals = Signals::new()?;
+        let (mut signals, health) = (Signals::new()?, Health::serve(options.health_addr)?);
         let credentials = Credentials::read(&options.credentials_dir)?;
         let socket = bind(options.control.api_addr, "--api-addr")?;
         let address = socket.local_addr()?;
@@ -108,10 +114,12 @@ pub fn run_with(
                 options.gateway_url.as_ref().map(|url| url.to_string().trim_end_matches('/').into());
             dir.publish(&credentials.client(address, gateway.unwrap_or_default()))?;
         }
+        health.set_ready(true);
         tracing::info!("ready: API on {address}");
 
         signals.stop().await;
         tracing::info!("stopping: finishing the operations under way");
+        health.set_ready(false);
         dir.iter().for_each(DataDir::withdraw);
         endpoint.report_stopping().await;
         stop.cancel();
@@ -138,10 +146,13 @@ async fn start(
     let storage = options.control.storage.clone().context("--storage is required")?;
     let mut config = control_config(&options.control, &options.tls, credentials, storage, gateway)?;
     let kubernetes = match options.kubernetes {
-        true => Some(hibernal_operator::Lookups::connect().await.context("cannot use --kubernetes")?),
+        true => Some(Lookups::connect().await.context("cannot use --kubernetes")?),
         false => None,
     };
     if let Some(lookups) = kubernetes.clone().map(Arc::new) {
+        let reviewer = lookups.clone();
+        let review = Box::new(move |token| Lookups::clone(&reviewer).caller(token).boxed());
+        config.access.service_accounts = Some(ServiceAccounts::new(review));
         config.providers.kubernetes = Some(lookups.clone());
         config.volumes.catalog.get_or_insert(lookups);
     }
@@ -166,8 +177,8 @@ async fn start(
         accounts: nodes.chain(gateways).collect(),
     };
     let stop = CancellationToken::new();
-    let routes =
-        Routes::new(registry::service(api.clone())).add_service(edge::service(api.clone(), stop.clone()));
+    let edge = edge::service(api.clone(), options.gateway_url.clone(), stop.clone());
+    let routes = Routes::new(registry::service(api.clone())).add_service(edge);
     let users = grpc::for_users(&tls, endpoint.clone());
     let doors = Doors { members: Some(admission.door(&identity, routes, users.clone())), users: Some(users) };
     Ok(Started { api: Api::clone(&api), endpoint, doors, stop })

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use hibernal_api::client::Channel;
 use hibernal_cluster::Role;
-use hibernal_cluster::edge::Edge;
+use hibernal_cluster::edge::{Edge, Settings};
 use hibernal_ingress::Gateway;
 use tonic::Code;
 
@@ -60,15 +60,19 @@ async fn serve(options: &Options) -> Result<()> {
     let joining = async {
         let (identity, link) = options.member.join(Role::Gateway, &dir, names).await?;
         let edge = Edge::start(link.clone());
-        anyhow::Ok((e2b_key(&edge).await?, identity, link, edge))
+        anyhow::Ok((settings(&edge).await?, identity, link, edge))
     };
-    let (e2b_key, identity, link, edge) = tokio::select! {
+    let (Settings { e2b_key, url }, identity, link, edge) = tokio::select! {
         joined = joining => joined?,
         () = signals.stop() => return Ok(()),
     };
 
     let tls = options.tls.server_config(identity.resolver(), &options.member.ca_file)?;
-    let (e2b, console) = front_end_configs(&options.gateway, &options.tls, address, e2b_key);
+    // A load balancer may have another port, and may add TLS.
+    let reached_by = url.map_or((scheme, Some(address.port())), |url| {
+        (if url.scheme_str() == Some("http") { "http" } else { "https" }, url.port_u16())
+    });
+    let (e2b, console) = front_end_configs(&options.gateway, &options.tls, reached_by, e2b_key);
     // Users' calls have a connection with no certificate, so the gateway's can lend them nothing.
     let front_ends =
         FrontEnds::new(Channel::new(link.anonymous()), Channel::new(link.another()), e2b, console);
@@ -90,21 +94,18 @@ async fn serve(options: &Options) -> Result<()> {
 }
 
 /// A gateway that has just started remembers nothing, so it is of no use until the control plane answers.
-async fn e2b_key(edge: &Edge) -> Result<[u8; 32]> {
+async fn settings(edge: &Edge) -> Result<Settings> {
     let mut is_told = false;
     loop {
-        match edge.e2b_key().await {
+        match edge.gateway_settings().await {
             Err(status) if status.code() == Code::Unavailable => {
                 if !std::mem::replace(&mut is_told, true) {
                     tracing::warn!("waiting for the control plane: {}", status.message());
                 }
                 tokio::time::sleep(RETRY_PAUSE).await;
             }
-            answer => {
-                return answer
-                    .map_err(|status| anyhow::anyhow!(status.message().to_owned()))
-                    .context("the control plane refuses this gateway");
-            }
+            Err(status) => bail!("the control plane refuses this gateway: {}", status.message()),
+            Ok(settings) => return Ok(settings),
         }
     }
 }

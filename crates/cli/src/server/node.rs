@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::asset::{self, Asset};
 use super::config::{egress_config, node_config};
 use super::data_dir::DataDir;
 use super::health::Health;
@@ -27,7 +28,7 @@ use super::member::MemberOptions;
 use super::options::{HostOptions, LogOptions, NodeOptions, RequestOptions, address, bytes};
 use super::process::{self, Signals, bind, for_tokio};
 use super::relay::Relay;
-use super::{doctor, runsc, scrape};
+use super::{container, doctor, runsc, scrape};
 
 const LOOK_UP_PERIOD: Duration = Duration::from_secs(10);
 const LAST_CALLS: Duration = Duration::from_secs(5);
@@ -56,6 +57,12 @@ pub struct Options {
     /// The memory that it offers, which other flags then take for the machine's [default: the machine's]
     #[arg(long, value_name = "QUANTITY", value_parser = memory)]
     memory: Option<u64>,
+    /// The runsc to use on amd64 or arm64, which is downloaded unless it is the one that is installed
+    #[arg(long, value_name = "ARCH,SHA256,URL")]
+    gvisor: Vec<Asset>,
+    /// Keep sandboxes inside this privileged container's own cgroup, so that they end with it
+    #[arg(long)]
+    in_container: bool,
     #[command(flatten)]
     pod: PodOptions,
     #[command(flatten)]
@@ -100,6 +107,9 @@ struct Parts {
 }
 
 pub fn run(options: Options) -> Result<()> {
+    if options.in_container {
+        container::confine()?;
+    }
     doctor::require_fit_host()?;
     let found = runsc::search(&options.host)?;
     process::run(&options.log, async {
@@ -111,7 +121,7 @@ pub fn run(options: Options) -> Result<()> {
         };
         let dir = DataDir::claim(&options.host.data_dir)?;
         hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
-        let runsc = found.obtain(&dir.path).await?;
+        let runsc = asset::obtain(&options.gvisor, found, &dir.path).await?;
 
         let listeners = [&sockets.calls, &sockets.relay].into_iter().chain(&sockets.metrics);
         let mut ports = listeners.map(|it| Ok(it.local_addr()?.port())).collect::<Result<Vec<_>>>()?;
@@ -174,7 +184,7 @@ async fn serve(
     if let Some(socket) = sockets.metrics {
         scrape::serve(socket, &identity, edge.clone())?;
     }
-    let relaying = Relay::start(sockets.relay, &identity, edge, node.clone())?;
+    let relaying = Relay::start(sockets.relay, &identity, edge, node.clone(), &options.requests)?;
     node.await_storage();
     let (listener, stop) = (for_tokio(sockets.calls)?, CancellationToken::new());
     let answering = spawn(node_server::serve(

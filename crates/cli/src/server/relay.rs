@@ -11,6 +11,9 @@ use hibernal_cluster::identity::server_name;
 use hibernal_cluster::{Identity, Role};
 use hibernal_ingress::{Gateway, Toward};
 
+use super::config::ingress_config;
+use super::options::RequestOptions;
+
 /// For requests that it is passing on to the nodes that its actors went to.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -22,10 +25,12 @@ impl Relay {
         identity: &Identity,
         edge: Arc<Edge>,
         directory: Arc<dyn Directory>,
+        requests: &RequestOptions,
     ) -> Result<Self> {
         let (tls, worker) =
             (identity.server_config(&[Role::Gateway, Role::Node]), identity.peer().name.clone());
-        Ok(Self(Gateway::start_relay(socket, tls, worker, directory, edge, toward_nodes(identity))?))
+        let (config, toward) = (ingress_config(requests, None), toward_nodes(identity));
+        Ok(Self(Gateway::start_relay(socket, tls, config, worker, directory, edge, toward)?))
     }
 
     /// Tells gateways to hang up, and waits until they have. Its actors should have left by now.

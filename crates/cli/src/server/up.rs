@@ -89,8 +89,8 @@ async fn serve(
     let scheme = gateway_scheme(&options.tls, gateway_address);
     let listeners = sockets.listeners(scheme, &tls)?;
     let endpoint = Endpoint::new(Api::clone(&control)).await;
-    let (e2b, console) =
-        front_end_configs(&options.gateway, &options.tls, gateway_address, control.e2b_key());
+    let reached_by = (scheme, Some(gateway_address.port()));
+    let (e2b, console) = front_end_configs(&options.gateway, &options.tls, reached_by, control.e2b_key());
     let channel = channel_to(endpoint.clone());
     let own = with_bearer(&channel, credentials.token.as_bytes())?;
     let front_ends = FrontEnds::new(channel, own, e2b, console);

@@ -13,7 +13,7 @@ use hibernal_api::egress::{Authority, Certificate};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::ActorId;
 use hibernal_telemetry::traces;
-use http::HeaderMap;
+use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tonic::metadata::MetadataMap;
@@ -51,6 +51,12 @@ pub struct Edge {
     certificates: Arc<Memory>,
 }
 
+pub struct Settings {
+    pub e2b_key: [u8; 32],
+    /// Where users reach the gateways, if the operator has said.
+    pub url: Option<Uri>,
+}
+
 struct Replica {
     link: Link,
     next_move: Mutex<Instant>,
@@ -77,9 +83,10 @@ impl Edge {
         })
     }
 
-    pub async fn e2b_key(&self) -> Result<[u8; 32], Status> {
-        let key = within(INQUIRY_TIMEOUT, self.replica.client().get_e2b_key(())).await?.key;
-        key.try_into().map_err(|_| Status::internal("the key for E2B has the wrong size"))
+    pub async fn gateway_settings(&self) -> Result<Settings, Status> {
+        let given = within(INQUIRY_TIMEOUT, self.replica.client().get_gateway_settings(())).await?;
+        let e2b_key = given.e2b_key.try_into().map_err(|_| Status::internal("its key has the wrong size"))?;
+        Ok(Settings { e2b_key, url: given.url.parse().ok() })
     }
 
     /// Whether the proof is that of somebody who may read metrics.

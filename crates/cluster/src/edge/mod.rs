@@ -9,10 +9,10 @@ use std::fmt;
 
 use hibernal_api::access::{Certified, Proof};
 
-pub use self::client::Edge;
+pub use self::client::{Edge, Settings};
 pub use self::service::service;
 use crate::proto::shown_proof::Kind;
-use crate::proto::{E2bKey, Ruling, ShownProof};
+use crate::proto::{GatewaySettings, Ruling, ShownProof};
 
 impl ShownProof {
     fn of(proof: Proof<'_>) -> Self {
@@ -46,4 +46,4 @@ macro_rules! hide {
     )+};
 }
 
-hide!(ShownProof, Ruling, E2bKey);
+hide!(ShownProof, Ruling, GatewaySettings);

@@ -13,13 +13,14 @@ use hibernal_api::egress::Certificate;
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::ActorId;
 use hibernal_telemetry::traces;
+use http::Uri;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
 use crate::proto::edge_server::{Edge, EdgeServer};
 use crate::proto::inquiry::About;
-use crate::proto::{self, ChangeNotice, E2bKey, EntryInquiry, FoundRoute, Inquiry, Ruling, Topic};
+use crate::proto::{self, ChangeNotice, EntryInquiry, FoundRoute, GatewaySettings, Inquiry, Ruling, Topic};
 use crate::{Peer, Role};
 
 const MEMBERS: &[Role] = &[Role::Gateway, Role::Node];
@@ -28,13 +29,18 @@ const ANY_ACTOR: &str = "any";
 
 pub struct Service {
     oracle: Arc<dyn Oracle>,
+    gateway_url: Option<Uri>,
     replica: u64,
     stop: CancellationToken,
 }
 
 /// `stop` ends the members' streams, for which a server that is stopping would otherwise wait.
-pub fn service(oracle: Arc<dyn Oracle>, stop: CancellationToken) -> EdgeServer<Service> {
-    EdgeServer::new(Service { oracle, replica: fastrand::u64(1..), stop })
+pub fn service(
+    oracle: Arc<dyn Oracle>,
+    gateway_url: Option<Uri>,
+    stop: CancellationToken,
+) -> EdgeServer<Service> {
+    EdgeServer::new(Service { oracle, gateway_url, replica: fastrand::u64(1..), stop })
 }
 
 #[async_trait]
@@ -87,9 +93,10 @@ impl Edge for Service {
         Ok(Response::new(notices.take_until(self.stop.clone().cancelled_owned()).boxed()))
     }
 
-    async fn get_e2b_key(&self, request: Request<()>) -> Result<Response<E2bKey>, Status> {
+    async fn get_gateway_settings(&self, request: Request<()>) -> Result<Response<GatewaySettings>, Status> {
         Peer::calling(&request, &[Role::Gateway])?;
-        Ok(Response::new(E2bKey { key: self.oracle.e2b_key().into() }))
+        let url = self.gateway_url.as_ref().map(Uri::to_string).unwrap_or_default();
+        Ok(Response::new(GatewaySettings { e2b_key: self.oracle.e2b_key().into(), url }))
     }
 }
 

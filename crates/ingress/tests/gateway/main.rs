@@ -7,5 +7,6 @@ mod rig;
 mod connections;
 mod framing;
 mod protocols;
+mod relaying;
 mod routing;
 mod waking;

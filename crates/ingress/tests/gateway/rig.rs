@@ -120,7 +120,7 @@ pub struct Rig {
     pub secure: SocketAddr,
     /// TLS, and nothing but CONNECT.
     pub connect_only: SocketAddr,
-    roots: rustls::RootCertStore,
+    trust: rustls::ClientConfig,
 }
 
 impl Rig {
@@ -129,27 +129,24 @@ impl Rig {
     }
 
     pub fn with(app: App, adjust: impl FnOnce(&mut Config)) -> Self {
-        let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(identity.cert.der().clone()).unwrap();
-        let tls = rustls::ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(vec![identity.cert.der().clone()], identity.signing_key.into())
-            .map(Arc::new)
-            .unwrap();
+        let mut config = Config::default();
+        adjust(&mut config);
+        Self::around(app, |listeners, node| {
+            Gateway::start(listeners, config, node.clone(), node.clone(), node)
+        })
+    }
+
+    pub fn around(app: App, start: impl FnOnce(Vec<Listener>, Arc<Node>) -> io::Result<Gateway>) -> Self {
+        let (tls, trust) = tls_pair();
+        let tls = Arc::new(tls);
         let listeners =
             [(None, false), (Some(tls.clone()), false), (Some(tls), true)].map(|(tls, connect_only)| {
                 Listener { socket: std::net::TcpListener::bind("127.0.0.1:0").unwrap(), tls, connect_only }
             });
         let [plain, secure, connect_only] = listeners.each_ref().map(|it| it.socket.local_addr().unwrap());
-        let mut config = Config::default();
-        adjust(&mut config);
         let node = Arc::new(Node::default());
-        let gateway =
-            Gateway::start(listeners.into(), config, node.clone(), node.clone(), node.clone()).unwrap();
-        Self { gateway, node, app, plain, secure, connect_only, roots }
+        let gateway = start(listeners.into(), node.clone()).unwrap();
+        Self { gateway, node, app, plain, secure, connect_only, trust }
     }
 
     pub async fn tcp(&self) -> TcpStream {
@@ -167,11 +164,7 @@ impl Rig {
     }
 
     pub async fn tls(&self, address: SocketAddr, alpn: &str) -> Client {
-        let config = rustls::ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(self.roots.clone());
-        let mut config = config.with_no_client_auth();
+        let mut config = self.trust.clone();
         config.alpn_protocols = vec![alpn.into()];
         let stream = TcpStream::connect(address).await.unwrap();
         let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
@@ -216,8 +209,19 @@ impl Rig {
     }
 }
 
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+/// A server for `localhost`, and a client that trusts it.
+pub fn tls_pair() -> (rustls::ServerConfig, rustls::ClientConfig) {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(identity.cert.der().clone()).unwrap();
+    let server = rustls::ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![identity.cert.der().clone()], identity.signing_key.into());
+    let client = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    (server.unwrap(), client.unwrap().with_root_certificates(roots).with_no_client_auth())
 }
 
 pub fn bare(method: &str, path: &str) -> request::Builder {
