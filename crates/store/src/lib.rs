@@ -52,8 +52,14 @@ pub enum Error {
         "the database's URL must be like postgres://USER:PASSWORD@HOST/NAME, with any / ? # in the password percent-encoded: {0}"
     )]
     BadUrl(String),
-    #[error("{0}")]
+    #[error("{}", describe(.0))]
     Database(sqlx::Error),
+}
+
+/// Without the line of PostgreSQL's source, which sqlx adds.
+fn describe(error: &sqlx::Error) -> String {
+    let cause = error.as_database_error().and_then(|cause| cause.try_downcast_ref::<PgDatabaseError>());
+    cause.map_or_else(|| error.to_string(), |cause| cause.message().into())
 }
 
 impl From<sqlx::Error> for Error {

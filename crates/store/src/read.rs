@@ -11,11 +11,11 @@ use crate::{ActorRecord, Error, Record, Sealing, Store, TemplateRecord, Template
 /// Keeps a page under the 4 MiB that gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 << 20;
 
-/// Of a template.
+/// Of a template. Of `NOT EXISTS`, PostgreSQL makes a join that reads every actor.
 macro_rules! unneeded {
     () => {
-        "NOT EXISTS (SELECT 1 FROM actors WHERE template_uid = templates.uid) \
-         AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template_uid = templates.uid)"
+        "(SELECT 1 FROM actors WHERE template_uid = templates.uid LIMIT 1) IS NULL \
+         AND (SELECT 1 FROM snapshots WHERE template_uid = templates.uid LIMIT 1) IS NULL"
     };
 }
 
@@ -103,11 +103,6 @@ impl Store {
 
     pub async fn actors_uploading(&self) -> Result<Vec<ActorRecord>, Error> {
         self.select("uploading IS NOT NULL", &[]).await
-    }
-
-    /// Those whose newest snapshot that is not in storage is on this worker.
-    pub async fn actors_uploading_from(&self, worker: &str) -> Result<Vec<ActorRecord>, Error> {
-        self.select("uploading = $1", &[worker]).await
     }
 
     /// Those that have left a worker, while their external volumes have not.

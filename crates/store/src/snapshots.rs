@@ -113,12 +113,7 @@ impl Store {
         Ok(uris)
     }
 
-    /// Call it once the object is gone.
-    pub async fn forget_garbage(&self, uri: &str) -> Result<(), Error> {
-        self.forget_all_garbage(&[uri.to_owned()]).await
-    }
-
-    /// In one commit.
+    /// Call it once the objects are gone.
     pub async fn forget_all_garbage(&self, uris: &[String]) -> Result<(), Error> {
         let forget = |uris: &[String]| Statement {
             text: format!("DELETE FROM garbage WHERE uri IN ({})", places(0, uris.len())).into(),

@@ -50,7 +50,7 @@ BEGIN
     END LOOP;
     WITH collected AS (
         INSERT INTO garbage SELECT own FROM unnest(unneeded) own
-        WHERE NOT EXISTS (SELECT FROM objects WHERE uri = own) ON CONFLICT DO NOTHING RETURNING uri
+        WHERE (SELECT 1 FROM objects WHERE uri = own LIMIT 1) IS NULL ON CONFLICT DO NOTHING RETURNING uri
     )
     DELETE FROM object_sizes WHERE uri = ANY (ARRAY(SELECT uri FROM collected));
     RETURN NULL;
