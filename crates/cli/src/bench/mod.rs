@@ -2,6 +2,7 @@
 
 mod archive;
 mod bucket;
+mod control;
 mod density;
 mod fork;
 mod http;
@@ -33,6 +34,7 @@ use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::bucket::Bucket;
+pub use self::control::run_replica;
 use self::report::{Report, Sample};
 use self::scratch::Scratch;
 use self::trial::Trial;
@@ -57,12 +59,15 @@ pub struct BenchArgs {
     /// Samples on each side [default: 1 to 30, by case]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     samples: Option<u16>,
-    /// How many suspended actors density makes [default: 10000]
+    /// How many suspended actors density and control make [default: 10000 and 1000000]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     actors: Option<u32>,
     /// SeaweedFS's program, which is the S3 of suspend and wake-remote
     #[arg(long, value_name = "PATH", env = "WEED")]
     weed: Option<PathBuf>,
+    /// The directory of PostgreSQL's programs, for control
+    #[arg(long, value_name = "DIR", env = "POSTGRES_BIN")]
+    postgres: Option<PathBuf>,
     /// Run each case once and small, only to see that it works
     #[arg(long)]
     tiny: bool,
@@ -101,6 +106,8 @@ enum Case {
     Files,
     /// Each everyday verb as a whole process, and MCP tools, against the bare call
     Verbs,
+    /// Activations through one control replica on PostgreSQL, with simulated workers
+    Control,
     /// Very many idle actors, and what the server then costs; takes most of an hour
     Density,
 }
@@ -185,6 +192,9 @@ impl Bench {
         if self.wants(Case::Verbs) {
             verbs::measure(self).await?;
         }
+        if self.wants(Case::Control) {
+            control::measure(self).await?;
+        }
         if self.wants(Case::Density) {
             density::measure(self).await?;
         }
@@ -230,12 +240,20 @@ impl Bench {
         if BUCKET_CASES.into_iter().any(|case| self.wants(case)) {
             self.weed()?;
         }
+        if self.wants(Case::Control) {
+            self.postgres_programs()?;
+        }
         Ok(())
     }
 
     fn weed(&self) -> Result<&Path> {
         let weed = self.args.weed.as_deref().filter(|weed| weed.is_file());
         weed.context("suspend and wake-remote need SeaweedFS; give the path of `weed` with --weed, or use scripts/bench")
+    }
+
+    fn postgres_programs(&self) -> Result<&Path> {
+        let dir = self.args.postgres.as_deref().filter(|dir| dir.join("pgbench").is_file());
+        dir.context("control needs PostgreSQL; give the directory of its initdb and pgbench with --postgres, or use scripts/bench")
     }
 
     fn wants(&self, case: Case) -> bool {
@@ -247,7 +265,7 @@ impl Bench {
 
     fn runs(&self, case: Case, workload: Workload) -> bool {
         let workloads: &[Workload] = match case {
-            Case::Image => &[],
+            Case::Image | Case::Control => &[],
             Case::Ingress | Case::Egress => &[Workload::Static],
             Case::Stored | Case::Density => &[Workload::Python],
             Case::Exec | Case::Files => &[workspace::WORKLOAD],

@@ -56,6 +56,14 @@ pub fn cpu_time(leader: &Child) -> Result<Duration> {
     Ok(Duration::from_secs_f64(ticks as f64 / TICKS_PER_SECOND))
 }
 
+/// The CPU time used so far by a process and its children, past and present.
+pub fn family_cpu_time(parent: &Child) -> Result<Duration> {
+    let parent = i64::from(parent.id().context("the process has ended")?);
+    let family = list()?.into_iter().filter(|it| [it.pid.as_raw_pid().into(), it.parent].contains(&parent));
+    let ticks: i64 = family.map(|it| it.cpu_ticks + it.reaped_ticks).sum();
+    Ok(Duration::from_secs_f64(ticks as f64 / TICKS_PER_SECOND))
+}
+
 pub fn resident_bytes(process: &Child) -> Result<u64> {
     let status =
         fs::read_to_string(format!("/proc/{}/status", process.id().context("the process has ended")?))?;
@@ -118,6 +126,8 @@ struct Process {
     group: i64,
     session: i64,
     cpu_ticks: i64,
+    /// Those of its children that have ended.
+    reaped_ticks: i64,
 }
 
 impl Process {
@@ -132,6 +142,7 @@ impl Process {
             group: field(5)?,
             session: field(6)?,
             cpu_ticks: field(14)? + field(15)?,
+            reaped_ticks: field(16)? + field(17)?,
         })
     }
 
@@ -164,6 +175,9 @@ mod tests {
     fn a_name_may_hold_spaces_and_brackets() {
         let parsed = Process::parse("42 (a) b (c) S 7 8 9 0 -1 4194560 100 0 0 0 30 12 5 5 20 0 1");
         let pid = Pid::from_raw(42).unwrap();
-        assert_eq!(parsed, Some(Process { pid, parent: 7, group: 8, session: 9, cpu_ticks: 42 }));
+        assert_eq!(
+            parsed,
+            Some(Process { pid, parent: 7, group: 8, session: 9, cpu_ticks: 42, reaped_ticks: 10 })
+        );
     }
 }

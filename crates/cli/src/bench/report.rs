@@ -51,6 +51,7 @@ pub enum Unit {
     Milliseconds,
     Microseconds,
     RequestsPerSecond,
+    ActivationsPerSecond,
     MebibytesPerSecond,
 }
 
@@ -61,6 +62,7 @@ impl Unit {
             Self::Milliseconds => "ms",
             Self::Microseconds => "µs",
             Self::RequestsPerSecond => "requests/s",
+            Self::ActivationsPerSecond => "activations/s",
             Self::MebibytesPerSecond => "MiB/s",
         }
     }
@@ -69,7 +71,7 @@ impl Unit {
     fn cost(self, value: f64) -> f64 {
         match self {
             Self::Kibibytes | Self::Milliseconds | Self::Microseconds => value,
-            Self::RequestsPerSecond | Self::MebibytesPerSecond => value.recip(),
+            Self::RequestsPerSecond | Self::ActivationsPerSecond | Self::MebibytesPerSecond => value.recip(),
         }
     }
 }

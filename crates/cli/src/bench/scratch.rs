@@ -50,12 +50,16 @@ impl Scratch {
         self.root.join("bucket")
     }
 
+    pub fn database_dir(&self) -> PathBuf {
+        self.root.join("database")
+    }
+
     /// Ends every process that was started, and removes what they left.
     pub async fn clear(&self) -> Result<()> {
         processes::end_all().await?;
         let swept = server::sweep(&self.server_dir()).await;
         stock::sweep(&self.baseline_dir()).and(swept)?;
-        [self.server_dir(), self.baseline_dir(), self.bucket_dir()]
+        [self.server_dir(), self.baseline_dir(), self.bucket_dir(), self.database_dir()]
             .iter()
             .filter(|dir| dir.exists())
             .try_for_each(|dir| remove(dir))

@@ -52,7 +52,24 @@ impl Server {
         let mut up = hibernal(&dir)?;
         up.args(["up", "--api-addr=127.0.0.1:0", "--gateway-addr=127.0.0.1:0", "--data-dir"]).arg(&dir);
         configure(&mut up);
-        let mut process = processes::spawn(up.stderr(File::create(scratch.server_log())?), None)?;
+        Self::serve(scratch, up).await
+    }
+
+    /// One replica of a control plane instead, whose workers are simulated, and which has no gateway.
+    pub async fn start_simulated(scratch: &Scratch, database: &str) -> Result<Self> {
+        let (dir, credentials) = (scratch.server_dir(), scratch.server_dir().join("credentials"));
+        output(hibernal(&dir)?.arg("init").arg(&credentials), None).await?;
+        let mut control = hibernal(&dir)?;
+        control.args(["simulated-control", "--api-addr=127.0.0.1:0", "--gateway-url=https://127.0.0.1:0"]);
+        // Nothing is ever put there. The length of its URIs counts.
+        control.args(["--storage=file:///mnt/hibernal/snapshots", "--database", database]);
+        control.arg("--credentials-dir").arg(credentials).arg("--data-dir").arg(&dir);
+        Self::serve(scratch, control).await
+    }
+
+    async fn serve(scratch: &Scratch, mut command: Command) -> Result<Self> {
+        let dir = scratch.server_dir();
+        let mut process = processes::spawn(command.stderr(File::create(scratch.server_log())?), None)?;
         let deadline = Instant::now() + START_TIMEOUT;
         let config = loop {
             if let Ok(config) = ClientConfig::load(&dir.join(config::FILE_NAME)) {
@@ -116,7 +133,7 @@ impl Server {
         self.create_template(json!({"containers": [container]})).await.map(|()| image)
     }
 
-    async fn create_template(&self, mut template: Value) -> Result<()> {
+    pub async fn create_template(&self, mut template: Value) -> Result<()> {
         template["metadata"] = json!({"atespace": ATESPACE, "name": TEMPLATE});
         template["resources"] = json!({"limits": {"cpuMillicores": 2000, "memoryBytes": "2Gi"}});
         let manifest = self.dir.with_extension("json");
