@@ -18,6 +18,7 @@ use crate::machine::Machine;
 use crate::volumes::{self, Mounted};
 use crate::{crash, images, probe, workload};
 
+pub const NOT_RESTORED: &str = "cannot restore its memory";
 /// Up to this, copying files into a prepared sandbox is quicker than preparing one round them.
 const FEW_ENTRIES: u64 = 256;
 const FEW_BYTES: u64 = 16 << 20;
@@ -202,7 +203,7 @@ impl Launch {
             _ => workload.clone(),
         };
         let started = match &memory {
-            Some(image) => sandbox.restore(&image.path(), lazily).await.context("cannot restore its memory"),
+            Some(image) => sandbox.restore(&image.path(), lazily).await.context(NOT_RESTORED),
             None => sandbox
                 .start(self.workloads.iter().map(unless_completed).collect())
                 .await

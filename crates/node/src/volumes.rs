@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_api::ate::{ActorCrash, SnapshotFidelity};
+use hibernal_api::ate::SnapshotFidelity;
 use hibernal_api::fidelity::Ceiling;
 use hibernal_api::node::{Instance, Origin, WakeError, WakeRequest};
 use hibernal_api::volumes::Attachment;
@@ -27,6 +27,7 @@ use tonic::Status;
 
 use crate::LocalNode;
 use crate::errors::failed;
+use crate::launch::NOT_RESTORED;
 
 const RECEIPT: &str = "receipt-1.json";
 const STAGING: &str = "staging";
@@ -34,7 +35,7 @@ const TARGET: &str = "target";
 const SWEEP_PERIOD: Duration = Duration::from_secs(15);
 const FILES_GONE: Ceiling = Ceiling {
     fidelity: SnapshotFidelity::Rootfs,
-    reason: "a file that it had open on an external volume is gone",
+    reason: "its memory would not restore over its external volumes, as when a file that it had open is gone",
 };
 
 /// Where each of an actor's volumes is mounted, by name.
@@ -116,7 +117,10 @@ impl LocalNode {
         let _turn = turn.lock().await;
         self.volumes.mount_all(&request.actor.uid, &request.volumes).await.map_err(WakeError::Refused)?;
         match self.wake_within_span(request).await {
-            Err(WakeError::Crashed(crash)) if misses_a_file(&crash) => {
+            // gVisor opens anew, by its path, each file that the memory has open. It fails if one is gone,
+            // and dies without a word if one is of another kind. No revert would bring them back.
+            Err(WakeError::Crashed(crash)) if crash.message.starts_with(NOT_RESTORED) => {
+                tracing::warn!("actor {} starts anew: {}", request.actor.key, crash.message.escape_debug());
                 let mut anew = request.clone();
                 match &mut anew.origin {
                     Origin::Snapshot(_, ceiling) => *ceiling = FILES_GONE,
@@ -162,11 +166,6 @@ pub fn why_unusable(snapshot: &Snapshot, mounted: &Mounted) -> Option<String> {
 pub fn sync(mounted: &Path) -> Result<()> {
     let synced = File::open(mounted).and_then(|root| Ok(rustix::fs::syncfs(root)?));
     synced.context("cannot sync an external volume")
-}
-
-/// gVisor opens anew, by its path, each file that the memory has open or mapped.
-fn misses_a_file(crash: &ActorCrash) -> bool {
-    crash.message.starts_with("cannot restore its memory") && crash.message.contains("failed to walk")
 }
 
 async fn mount(place: PathBuf, attachment: &Attachment) -> Result<(), Status> {
