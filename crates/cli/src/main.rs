@@ -6,7 +6,6 @@ mod client;
 #[cfg(target_os = "linux")]
 mod server;
 
-use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -45,13 +44,16 @@ enum Command {
     #[cfg(target_os = "linux")]
     Bench(bench::BenchArgs),
 
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    SimulatedControl(Box<server::ReplicaOptions>),
+
     /// Print a shell's completion script
     Completion { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
-    let program = std::env::args_os().next().unwrap_or_default();
-    let is_plugin = Path::new(&program).file_stem().is_some_and(|name| name == "kubectl-ate");
+    let is_plugin = client::config::is_plugin();
     let (binary, title) = if is_plugin { ("kubectl-ate", "kubectl ate") } else { ("hibernal", "hibernal") };
     let words: Vec<_> = std::env::args_os().collect();
     let is_named = |verb: &str| words.iter().any(|word| word == verb);
@@ -96,6 +98,8 @@ fn run(cli: Cli, binary: &str) -> anyhow::Result<()> {
         }
         #[cfg(target_os = "linux")]
         Command::Bench(args) => bench::run(args, cli.output),
+        #[cfg(target_os = "linux")]
+        Command::SimulatedControl(options) => bench::run_replica(*options),
         Command::Client(command) => client::run(command, &cli.connection, cli.output),
         Command::Completion { shell } => {
             let mut script = Vec::new();

@@ -54,7 +54,7 @@ use tokio_util::task::TaskTracker;
 use tonic::Status;
 use tracing::Instrument;
 
-pub use crate::access::{AccessConfig, JwtProviders};
+pub use crate::access::{AccessConfig, CONTROLLER_SPIFFE_ID, JwtProviders, ServiceAccounts};
 pub use crate::api::{Api, Endpoint};
 pub use crate::egress::Providers;
 use crate::errors::{OnRecord, Result};

@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use crate::check;
 
@@ -41,6 +43,9 @@ pub fn attach(backing: &File) -> io::Result<(PathBuf, File)> {
         // SAFETY: this request takes no argument.
         let number = check(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })?;
         let path = PathBuf::from(format!("/dev/loop{number}"));
+        if !path.exists() {
+            make_node(&path, number)?;
+        }
         let device = File::options().read(true).write(true).open(&path)?;
         // SAFETY: `config` has the layout that the request reads, and outlives the call.
         match check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config) }) {
@@ -50,4 +55,15 @@ pub fn attach(backing: &File) -> io::Result<(PathBuf, File)> {
         }
     }
     Err(io::ErrorKind::ResourceBusy.into())
+}
+
+/// A container's /dev has only the devices that there were when it started.
+fn make_node(path: &Path, number: libc::c_int) -> io::Result<()> {
+    let numbers = std::fs::read_to_string(format!("/sys/block/loop{number}/dev"))?;
+    let parse = |(major, minor): (&str, &str)| Some(makedev(major.parse().ok()?, minor.parse().ok()?));
+    let device = numbers.trim().split_once(':').and_then(parse).ok_or(io::ErrorKind::InvalidData)?;
+    match mknodat(CWD, path, FileType::BlockDevice, Mode::RUSR | Mode::WUSR, device) {
+        Err(rustix::io::Errno::EXIST) => Ok(()),
+        made => Ok(made?),
+    }
 }

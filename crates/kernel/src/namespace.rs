@@ -12,6 +12,13 @@ pub fn on_scratch_thread<T: Send>(work: impl FnOnce(&ScratchThread) -> T + Send)
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
+/// Makes the cgroup that the process is in the root of all that it sees, and gives it mounts of its own.
+/// Only this thread and those that it starts later are moved.
+pub fn take_own_cgroups_and_mounts() -> io::Result<()> {
+    // SAFETY: as in `ScratchThread::new_network`.
+    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP | UnshareFlags::NEWNS) }?)
+}
+
 /// Proof that the current thread is disposable. It cannot be sent to another.
 pub struct ScratchThread(std::marker::PhantomData<*const ()>);
 

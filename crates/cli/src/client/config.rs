@@ -4,9 +4,11 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use hibernal_kubeconfig::Cluster;
 use serde::{Deserialize, Serialize};
 
 use super::Connection;
+use super::kubernetes::{self, FromCluster};
 
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/hibernal";
 pub const FILE_NAME: &str = "client.json";
@@ -33,6 +35,8 @@ pub struct ClientConfig {
     /// The name of the token, if `login` made it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub login_token: String,
+    #[serde(skip)]
+    pub cluster: FromCluster,
 }
 
 impl ClientConfig {
@@ -66,6 +70,12 @@ pub fn user_dir() -> Option<PathBuf> {
     Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("hibernal"))
 }
 
+/// Whether the program was run as `kubectl ate`.
+pub fn is_plugin() -> bool {
+    let program = std::env::args_os().next().unwrap_or_default();
+    Path::new(&program).file_stem().is_some_and(|name| name == "kubectl-ate")
+}
+
 pub fn given(path: &Path) -> Option<&Path> {
     (!is_empty(path)).then_some(path)
 }
@@ -96,9 +106,11 @@ pub struct Options {
     /// Agree to use preview fields
     #[arg(long, help_heading = "Connection")]
     pub preview: bool,
-    #[arg(long, hide = true)]
+    /// Find the API through this kubeconfig's cluster, and not by a client.json
+    #[arg(long, value_name = "PATH", help_heading = "Connection")]
     kubeconfig: Option<PathBuf>,
-    #[arg(long, hide = true)]
+    /// The same, through this context of the kubeconfig
+    #[arg(long, value_name = "NAME", help_heading = "Connection")]
     context: Option<String>,
     #[arg(long, hide = true)]
     trace: bool,
@@ -106,7 +118,7 @@ pub struct Options {
 
 impl Options {
     pub async fn connect(&self) -> Result<Connection> {
-        Ok(Connection::open(&self.config()?).await?.with_preview(self.preview))
+        Ok(Connection::open(&self.config().await?).await?.with_preview(self.preview))
     }
 
     /// For a verb that reads standard input itself.
@@ -119,14 +131,18 @@ impl Options {
     /// Takes nothing from saved settings.
     pub fn for_login(&self, api: String) -> Result<ClientConfig> {
         ensure!(self.endpoint.is_none(), "login takes the address as its argument; leave out --endpoint");
+        ensure!(!self.names_cluster(), "a kubeconfig needs no login; leave out --kubeconfig and --context");
         self.refuse_unsupported()?;
         Ok(self.over(ClientConfig { api, ..Default::default() }))
     }
 
     /// For a verb that passes on its callers' tokens, and so must hold no credential of its own.
-    pub fn anonymous(&self) -> Result<ClientConfig> {
+    pub async fn anonymous(&self) -> Result<ClientConfig> {
         ensure!(!self.has_credential(), "each caller brings a token; leave out --token-file and --cert-file");
         self.refuse_unsupported()?;
+        if self.uses_cluster() {
+            return self.through_cluster(false).await;
+        }
         let saved = ClientConfig::load(&ClientConfig::path());
         let ClientConfig { api, ca_file, server_name, .. } = match self.endpoint {
             Some(_) => ClientConfig { ca_file: saved.unwrap_or_default().ca_file, ..Default::default() },
@@ -135,8 +151,11 @@ impl Options {
         Ok(self.over(ClientConfig { api, ca_file, server_name, ..Default::default() }))
     }
 
-    pub fn config(&self) -> Result<ClientConfig> {
+    pub async fn config(&self) -> Result<ClientConfig> {
         self.refuse_unsupported()?;
+        if self.uses_cluster() {
+            return self.through_cluster(!self.has_credential()).await;
+        }
         let saved = ClientConfig::load(&ClientConfig::path());
         let saved = if self.endpoint.is_none() {
             saved?
@@ -152,6 +171,24 @@ impl Options {
             saved.context("--endpoint needs --token-file or --cert-file, or a client.json")?
         };
         Ok(self.over(saved))
+    }
+
+    fn names_cluster(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
+    }
+
+    /// With no flag for it, only as `kubectl ate`, and only where there is no other setting.
+    fn uses_cluster(&self) -> bool {
+        let is_unset = || variable("HIBERNAL_CONFIG").is_none() && !ClientConfig::path().exists();
+        let needs_nothing = self.endpoint.is_some() && self.ca_file.is_some() && self.has_credential();
+        !needs_nothing && (self.names_cluster() || is_plugin() && is_unset() && hibernal_kubeconfig::exists())
+    }
+
+    async fn through_cluster(&self, needs_token: bool) -> Result<ClientConfig> {
+        // The cluster's token goes only to a server that the cluster's CA vouches for.
+        ensure!(!needs_token || self.ca_file.is_none(), "--ca-file needs --token-file or --cert-file too");
+        let cluster = Cluster::open(self.kubeconfig.as_deref(), self.context.clone()).await?;
+        kubernetes::complete(&cluster, self.over(ClientConfig::default()), needs_token).await
     }
 
     fn over(&self, mut config: ClientConfig) -> ClientConfig {
@@ -172,10 +209,6 @@ impl Options {
     }
 
     fn refuse_unsupported(&self) -> Result<()> {
-        ensure!(
-            self.kubeconfig.is_none() && self.context.is_none(),
-            "--kubeconfig and --context are not supported yet; use --endpoint, --ca-file and --token-file"
-        );
         ensure!(!self.trace, "--trace is not supported yet; leave it out");
         Ok(())
     }

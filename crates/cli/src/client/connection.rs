@@ -47,6 +47,7 @@ pub struct Connection {
 impl Connection {
     pub async fn open(config: &ClientConfig) -> Result<Self> {
         let token = given(&config.token_file).map(read_token).transpose()?;
+        let token = token.or_else(|| config.cluster.token.clone());
         let (channel, server_name) = connect(config).await?;
         let config = Arc::new(ClientConfig { server_name, ..config.clone() });
         let anonymous = Self { channel, credentials: Credentials::default(), token: None, config };
@@ -103,6 +104,9 @@ impl Connection {
 
     /// The same with its port, for sending a credential there.
     pub async fn reachable_gateway(&self) -> Result<(Uri, u16)> {
+        if let Some(tunnel) = self.config.cluster.gateway {
+            return Ok((format!("https://{tunnel}").parse()?, tunnel.port()));
+        }
         let (url, api) = (self.gateway().await?, self.config.api.parse()?);
         let is_plain = url.scheme_str() == Some("http");
         // Only this machine's own addresses can be bound.
@@ -157,6 +161,7 @@ async fn connect(config: &ClientConfig) -> Result<(Channel, String)> {
         .http2_keep_alive_interval(PING_INTERVAL);
     let host = bare_host(endpoint.uri());
     let names = match (config.server_name.as_str(), given(&config.ca_file)) {
+        ("", None) if config.cluster.ca.is_some() => vec![tls::API_NAME],
         ("", Some(_)) => vec![tls::API_NAME, host],
         ("", None) => vec![host],
         (name, _) => vec![name],

@@ -39,7 +39,8 @@ pub async fn open(api: &Connection, args: ConsoleArgs) -> Result<()> {
     note(format_args!("The link signs one browser in, within {seconds} seconds."));
 
     let is_local = bare_host(&gateway).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-    if link.contains(LOCAL_CONSOLE) && !is_local && bare_host(&gateway) != "localhost" {
+    let is_local = (is_local || bare_host(&gateway) == "localhost") && api.config().cluster.gateway.is_none();
+    if link.contains(LOCAL_CONSOLE) && !is_local {
         note("The server has no --domain, so from another machine forward the link's port to its gateway.");
     } else if let Some(browser) = browser().filter(|_| !args.no_open && io::stdout().is_terminal()) {
         let mut command = Command::new(&browser);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use hibernal_api::client::Channel;
 use hibernal_api::names::Label;
@@ -59,12 +60,16 @@ pub async fn serve(options: &Options, args: McpArgs) -> Result<()> {
     let Some(address) = args.http else {
         options.reserve_stdin()?;
         let options = options.clone();
-        let channel = on_demand(move || options.config());
+        let channel = on_demand(move || {
+            let options = options.clone();
+            async move { options.config().await }.boxed()
+        });
         return hibernal_mcp::serve_stdio(channel, settings, stop).await.context("cannot serve MCP");
     };
-    let config = options.anonymous()?;
+    let config = options.anonymous().await?;
     let listener = listen(address, args).await?;
-    hibernal_mcp::http::serve(listener, on_demand(move || Ok(config.clone())), settings, stop).await;
+    let channel = on_demand(move || std::future::ready(Ok(config.clone())).boxed());
+    hibernal_mcp::http::serve(listener, channel, settings, stop).await;
     Ok(())
 }
 
@@ -98,7 +103,9 @@ fn acceptor((chain, key): (&Path, &Path)) -> Result<TlsAcceptor> {
 }
 
 /// Connects at the first call that finds the server up. A client starts its MCP servers once, maybe earlier.
-fn on_demand(config: impl Fn() -> Result<ClientConfig> + Send + Sync + 'static) -> Channel {
+fn on_demand(
+    config: impl Fn() -> BoxFuture<'static, Result<ClientConfig>> + Send + Sync + 'static,
+) -> Channel {
     let shared = Arc::new((config, Mutex::new(None)));
     Channel::new(tower::service_fn(move |request| {
         let shared = shared.clone();
@@ -108,7 +115,7 @@ fn on_demand(config: impl Fn() -> Result<ClientConfig> + Send + Sync + 'static) 
                 let mut kept = connection.lock().await;
                 anyhow::Ok(match &mut *kept {
                     Some(api) => Connection::clone(api),
-                    none => none.insert(Connection::open(&config()?).await?).clone(),
+                    none => none.insert(Connection::open(&config().await?).await?).clone(),
                 })
             };
             let api = open.await.map_err(|error| Status::unavailable(explain(&error)))?;

@@ -20,6 +20,7 @@ mod forward;
 mod grammar;
 pub mod import;
 mod input;
+mod kubernetes;
 mod launch;
 mod listen;
 mod login;

@@ -38,17 +38,24 @@ pub fn for_gateway(config: &ClientConfig) -> Result<rustls::ClientConfig> {
     })
 }
 
-/// Trusts the CA file alone, or else the system's roots.
+/// Trusts the CA file or the cluster's CA alone, or else the system's roots.
 fn verifier(config: &ClientConfig) -> Result<Arc<dyn ServerCertVerifier>> {
     let provider = default_provider().into();
-    let Some(file) = given(&config.ca_file) else {
-        let system = rustls_platform_verifier::Verifier::new(provider);
-        return Ok(Arc::new(system.context("cannot load the system's roots; give --ca-file")?));
+    let (source, pem) = match (given(&config.ca_file), &config.cluster.ca) {
+        (Some(file), _) => {
+            let source = format!("the CA file {}", file.display());
+            let pem = fs::read(file).with_context(|| format!("cannot read {source}"))?;
+            (source, pem)
+        }
+        (None, Some(pem)) => ("the cluster's ca.pem".into(), pem.clone().into()),
+        (None, None) => {
+            let system = rustls_platform_verifier::Verifier::new(provider);
+            return Ok(Arc::new(system.context("cannot load the system's roots; give --ca-file")?));
+        }
     };
-    let pem = fs::read(file).with_context(|| format!("cannot read the CA file {}", file.display()))?;
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&pem).flatten());
-    ensure!(!roots.is_empty(), "the CA file {} holds no PEM certificate", file.display());
+    ensure!(!roots.is_empty(), "{source} holds no PEM certificate");
     Ok(WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build()?)
 }
 

@@ -173,6 +173,7 @@ async fn start(
         roll: api.clone(),
         lifetime: options.certificate_lifetime,
         gateway_names: gateway_host.map(|host| host.trim_matches(['[', ']']).into()).into_iter().collect(),
+        api_name: tls::API_NAME,
         reviewer: kubernetes.map(|lookups| Arc::new(lookups) as Arc<dyn TokenReviewer>),
         accounts: nodes.chain(gateways).collect(),
     };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use hibernal_cluster::Authority;
-use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair, SanType};
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair, PKCS_ECDSA_P256_SHA256, SanType};
 
 use super::config::dialable;
 use super::data_dir::{DataDir, Readers};
@@ -40,12 +40,17 @@ impl Credentials {
     }
 
     pub fn read(dir: &Path) -> Result<Self> {
-        let read = |name| {
+        let read = |name: &str| {
             let file = dir.join(name);
-            let text = fs::read_to_string(&file)
-                .with_context(|| format!("cannot read {}, which `hibernal init` makes", file.display()))?;
-            anyhow::Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+            fs::read_to_string(&file)
+                .with_context(|| format!("cannot read {}, which `hibernal init` makes", file.display()))
         };
+        Self::from_texts(&read, dir)
+    }
+
+    /// `text` gives each of the files in `dir` by its name.
+    pub fn from_texts(text: &dyn Fn(&str) -> Result<String>, dir: &Path) -> Result<Self> {
+        let read = |name| anyhow::Ok(text(name)?.trim_start_matches('\u{feff}').trim().to_owned());
         let token = read(TOKEN_FILE)?;
         ensure!(!token.is_empty(), "{} is empty; remove it", dir.join(TOKEN_FILE).display());
         let authority = Authority::new(&read(CA_FILE)?, &read(CA_KEY_FILE)?).with_context(unusable_ca)?;
@@ -87,7 +92,7 @@ impl Credentials {
     fn issue(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> Result<String> {
         params.distinguished_name.push(DnType::CommonName, "Hibernal");
         params.extended_key_usages = vec![usage];
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         Ok(key.serialize_pem() + &self.authority.sign(params, &key)?)
     }
 }

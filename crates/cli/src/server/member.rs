@@ -68,7 +68,7 @@ pub fn host_name() -> String {
     name.split('.').next().unwrap_or_default().replace('_', "-")
 }
 
-fn host_and_port(text: &str) -> Result<String> {
+pub fn host_and_port(text: &str) -> Result<String> {
     let text = text.trim().trim_start_matches("https://").trim_end_matches('/');
     let authority = text.parse::<http::uri::Authority>().ok();
     let whole = authority.filter(|it| it.port_u16().is_some() && !it.host().is_empty());

@@ -1,6 +1,8 @@
 //! The server's commands.
 
+mod asset;
 mod config;
+mod container;
 mod control;
 mod credentials;
 mod data_dir;
@@ -13,6 +15,7 @@ mod init;
 mod member;
 mod migrate;
 mod node;
+mod operator;
 mod options;
 mod process;
 mod relay;
@@ -45,6 +48,8 @@ pub enum Command {
     Node(Box<node::Options>),
     /// Run one of a cluster's gateways
     Gateway(Box<gateway::Options>),
+    /// Run the Kubernetes controllers
+    Operator(Box<operator::Options>),
     /// Check that this machine can run actors
     Doctor(options::HostOptions),
     #[command(hide = true)]
@@ -59,6 +64,7 @@ pub fn run(command: Command, output: Output) -> Result<()> {
         Command::Migrate(options) => migrate::run(options),
         Command::Node(options) => node::run(*options),
         Command::Gateway(options) => gateway::run(*options),
+        Command::Operator(options) => operator::run(*options),
         Command::Doctor(options) => doctor::run(&options, output),
         Command::ServeView { arguments } => Ok(hibernal_node::serve_view(&arguments)?),
     }

@@ -89,7 +89,7 @@ pub struct NodeOptions {
     #[arg(long, value_name = "PATH", value_parser = |path: &str| std::path::absolute(path))]
     pub volume_dir: Option<PathBuf>,
     /// A label for the worker; with none, it matches every selector
-    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
     pub worker_label: Vec<(String, String)>,
     /// The most actors that may run at once
     #[arg(long, value_name = "N", default_value_t = 1000)]

@@ -62,11 +62,12 @@ async fn download(data_dir: &Path) -> Result<PathBuf> {
         "https://storage.googleapis.com/gvisor/releases/release/{RELEASE}/{}/runsc",
         env::consts::ARCH
     );
-    let file = downloaded(data_dir);
     tracing::info!("downloading gVisor {RELEASE}");
-    hibernal_image::download(&url, SHA256, &file)
-        .await
-        .map_err(|error| anyhow::anyhow!("{error}; {OTHER_WAYS}"))?;
+    fetch(&url, SHA256, downloaded(data_dir)).await.map_err(|error| anyhow::anyhow!("{error}; {OTHER_WAYS}"))
+}
+
+pub async fn fetch(url: &str, sha256: &str, file: PathBuf) -> Result<PathBuf> {
+    hibernal_image::download(url, sha256, &file).await?;
     fs::set_permissions(&file, Permissions::from_mode(0o755))?;
     check_fit(&file).map(|()| file)
 }

@@ -1,5 +1,6 @@
 //! Who is calling, and what they may do.
 
+mod accounts;
 mod links;
 mod needs;
 mod oidc;
@@ -17,7 +18,8 @@ use hibernal_api::cluster::MEMBER_ID_PREFIX;
 use hibernal_api::names::ActorKey;
 use tonic::Status;
 
-pub use self::needs::Guarded;
+pub use self::accounts::ServiceAccounts;
+pub use self::needs::{CONTROLLER_SPIFFE_ID, Guarded};
 pub use self::oidc::JwtProviders;
 use crate::Control;
 use crate::errors::Result;
@@ -28,6 +30,7 @@ pub struct AccessConfig {
     /// The installation's own, which is a global owner.
     pub token: String,
     pub jwt_providers: JwtProviders,
+    pub service_accounts: Option<ServiceAccounts>,
     pub bootstrap_owners: Vec<String>,
     /// The client certificates that reach every actor through the ingress.
     pub ingress_spiffe_ids: Vec<String>,
@@ -107,7 +110,11 @@ impl Control {
             } else if bearer.starts_with(tokens::PREFIX) {
                 self.verify_token(bearer).await?
             } else {
-                self.config.access.jwt_providers.verify(bearer).await?
+                let access = &self.config.access;
+                match (access.jwt_providers.verify(bearer).await, &access.service_accounts) {
+                    (Err(refusal), Some(accounts)) => accounts.verify(bearer, refusal).await?,
+                    (verdict, _) => verdict?,
+                }
             };
             Ok((caller, expiry.into_iter().fold(validity, |validity, expiry| validity.not_past(expiry))))
         };

@@ -8,7 +8,7 @@ use hibernal_api::egress::GATEWAY_SPIFFE_ID;
 use hibernal_api::{hibernal, pre_v1};
 
 const ROUTER_SPIFFE_ID: &str = "spiffe://cluster.local/ns/ate-system/sa/atenet-router";
-const CONTROLLER_SPIFFE_ID: &str = "spiffe://cluster.local/ns/ate-system/sa/ate-controller";
+pub const CONTROLLER_SPIFFE_ID: &str = "spiffe://cluster.local/ns/ate-system/sa/ate-controller";
 
 pub enum Need<'a> {
     /// In an atespace, or globally if that is empty.

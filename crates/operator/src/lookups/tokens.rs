@@ -1,34 +1,51 @@
-//! TokenReview, for members that join as a service account.
+//! TokenReview, for members that join as a service account and for callers that are one.
 
 use async_trait::async_trait;
 use hibernal_api::cluster::{PodAccount, TOKEN_AUDIENCE, TokenReviewer};
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use kube::api::{Api, PostParams};
 use tonic::Status;
 
 use super::{Lookups, unanswered};
 
+/// Agent Substrate's, for callers. A member's token is for another, so neither passes for the other.
+const API_AUDIENCE: &str = "api.ate-system.svc";
+
 #[async_trait]
 impl TokenReviewer for Lookups {
     async fn review(&self, token: &str) -> Result<PodAccount, Status> {
-        let refused = |why| Status::unauthenticated(format!("the service account's token {why}"));
-        if token.is_empty() {
-            return Err(refused("is empty"));
-        }
-        let spec =
-            TokenReviewSpec { audiences: Some(vec![TOKEN_AUDIENCE.into()]), token: Some(token.into()) };
-        let review = TokenReview { spec, ..Default::default() };
-        let review = Api::all(self.0.clone()).create(&PostParams::default(), &review).await;
-        let review = review.map_err(|error| unanswered("review a token", &error))?;
-        account(review.status.unwrap_or_default()).map_err(refused)
+        account(self.bearer_of(token, TOKEN_AUDIENCE).await?).map_err(refused)
     }
 }
 
-fn account(verdict: TokenReviewStatus) -> Result<PodAccount, &'static str> {
-    // An authenticator that knows nothing of audiences accepts a token for any, and lists none.
-    let is_for_us = verdict.audiences.unwrap_or_default().iter().any(|it| it == TOKEN_AUDIENCE);
-    let user = verdict.user.filter(|_| verdict.authenticated == Some(true) && is_for_us);
-    let user = user.ok_or("is not valid, or not for the audience \"hibernal\"")?;
+impl Lookups {
+    /// The user id of whoever calls the API with this token.
+    pub async fn caller(self, token: String) -> Result<String, Status> {
+        let name = self.bearer_of(&token, API_AUDIENCE).await?.username;
+        name.filter(|name| name.starts_with("system:serviceaccount:")).ok_or_else(|| refused("is a user's"))
+    }
+
+    async fn bearer_of(&self, token: &str, audience: &str) -> Result<UserInfo, Status> {
+        if token.is_empty() {
+            return Err(refused("is empty"));
+        }
+        let spec = TokenReviewSpec { audiences: Some(vec![audience.into()]), token: Some(token.into()) };
+        let review = TokenReview { spec, ..Default::default() };
+        let review = Api::all(self.0.clone()).create(&PostParams::default(), &review).await;
+        let review = review.map_err(|error| unanswered("review a token", &error))?;
+        let verdict = review.status.unwrap_or_default();
+        // An authenticator that knows nothing of audiences accepts a token for any, and lists none.
+        let is_for_us = verdict.audiences.unwrap_or_default().iter().any(|it| it == audience);
+        let user = verdict.user.filter(|_| verdict.authenticated == Some(true) && is_for_us);
+        user.ok_or_else(|| refused(&format!("is not valid, or not for the audience {audience:?}")))
+    }
+}
+
+fn refused(why: &str) -> Status {
+    Status::unauthenticated(format!("the service account's token {why}"))
+}
+
+fn account(user: UserInfo) -> Result<PodAccount, &'static str> {
     let name = user.username.as_deref().and_then(|name| name.strip_prefix("system:serviceaccount:"));
     let (namespace, account) = name.and_then(|name| name.split_once(':')).ok_or("is a user's")?;
     let extra = user.extra.unwrap_or_default();

@@ -8,6 +8,11 @@ use crate::client::config::{ClientConfig, given};
 
 pub async fn curl(api: &Connection, actor: &ActorKey, port: u16, url: &str, public: bool) -> Result<String> {
     let (config, parsed) = (api.config(), url.parse::<http::Uri>()?);
+    if config.cluster.ca.is_some() {
+        // The gateway may be out of reach, and neither the CA nor the token is in a file.
+        let (name, atespace) = (&actor.name, &actor.atespace);
+        return Ok(format!("kubectl ate proxy actor {name} -a {atespace} 8000:{port}"));
+    }
     let host = parsed.host().unwrap_or_default();
     let is_tls = parsed.scheme_str() == Some("https");
     // No certificate covers every name under localhost, so there the headers pick the actor.

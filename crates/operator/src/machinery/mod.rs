@@ -1,0 +1,7 @@
+//! What every controller is made of. Objects are dynamic, so each generic here is compiled once.
+
+pub mod conditions;
+pub mod leader;
+pub mod mirror;
+pub mod objects;
+pub mod pace;
