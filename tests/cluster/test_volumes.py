@@ -170,9 +170,10 @@ def test_a_golden_snapshot_that_wrote_to_its_scratch_volume_is_not_used(space, d
     assert woke(actor) == ("COLD", "its template's golden build wrote to the external volume data")
 
 
-def test_a_class_can_choose_the_zone_and_keep_the_volume(server, space, driver):
-    actor = actor_of(space, with_volume(space, "kept-in-west", golden=False))
-    actor.sh("echo kept >/data/file")
+def test_each_volume_has_its_own_class_which_can_choose_the_zone_and_keep_it(server, space, driver):
+    actor = actor_of(space, with_volume(space, "kept-in-west", golden=False, scratch="fast"))
+    actor.sh("echo kept >/data/file; echo gone >/scratch/file")
+    assert len(driver.volumes) == 2
     assert server.node_of(actor) is server.nodes[2]
     volume_id = actor.delete().status.external_volumes.volumes[0].storage_volume_id
     kept = driver.volumes.pop(volume_id)

@@ -18,11 +18,17 @@ def driver_config(endpoint, socket, **fields):
     return head | {"spec": spec | fields}
 
 
-def with_volume(space, storage="fast", setup="", golden=True, headers=PREVIEW):
-    """A template whose /data is an external volume."""
-    external = {"template": {"capacity_bytes": 5 * MIB, "storage_class_name": storage}}
-    container = space.shell(setup, volume_mounts=[{"name": "data", "mount_path": "/data"}])
-    spec = space.spec(container, volumes=[{"name": "data", "external": external}], golden=golden)
+def with_volume(space, storage="fast", setup="", golden=True, headers=PREVIEW, **more):
+    """A template whose /data is an external volume. `more` gives the class of each other one, by name."""
+    classes = {"data": storage} | more
+    volumes = [
+        {"name": name, "external": {"template": {"capacity_bytes": 5 * MIB, "storage_class_name": it}}}
+        for name, it in classes.items()
+    ]
+    container = space.shell(
+        setup, volume_mounts=[{"name": name, "mount_path": f"/{name}"} for name in classes]
+    )
+    spec = space.spec(container, volumes=volumes, golden=golden)
     template = space.server.api.CreateActorTemplate(actor_template=spec, headers=headers)
     assert not golden or space.golden(template).error_message == ""
     return template
