@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use hibernal_api::node::SnapshotRef;
 use hibernal_api::weak_map::WeakMap;
 use hibernal_image::ImageStore;
@@ -131,7 +131,10 @@ impl Machine {
             }
         }
         let (machine, name) = (self.clone(), name.to_owned());
-        blocking(move || machine.runtimes.admit(&name, staged.path(), &paths)).await
+        if !blocking(move || machine.runtimes.admit(&name, staged.path(), &paths)).await? {
+            bail!(Error::Damaged { uri: stored.uri().into(), how: "it does not have that digest" });
+        }
+        Ok(())
     }
 
     /// Those here and those in storage.

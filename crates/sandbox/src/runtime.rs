@@ -142,7 +142,8 @@ impl Runtimes {
         };
         paths.push(format!("{ACTOR_FILES}/"));
         paths.retain(|it| path.join(it).exists());
-        check(name, path, &paths).map(|()| paths)
+        ensure!(has_digest(name, path, &paths)?, "{} does not have that digest", path.display());
+        Ok(paths)
     }
 
     /// A place for another node's [`Self::contents`].
@@ -150,9 +151,11 @@ impl Runtimes {
         tempfile::Builder::new().prefix("fetched").suffix(".new").tempdir_in(&self.dir)
     }
 
-    /// Blocks. Keeps what was staged, if it has the digest that `name` says. Nothing of it is run before.
-    pub fn admit(&self, name: &str, staged: &Path, paths: &[String]) -> Result<()> {
-        check(name, staged, paths)?;
+    /// Blocks. Keeps what was staged, or gives `false` if it lacks the digest in `name`. It is not run before.
+    pub fn admit(&self, name: &str, staged: &Path, paths: &[String]) -> Result<bool> {
+        if !has_digest(name, staged, paths)? {
+            return Ok(false);
+        }
         for part in paths.iter().flat_map(|path| Path::new(path).ancestors()) {
             let file = File::open(staged.join(part))?;
             file.set_permissions(Permissions::from_mode(0o755))?;
@@ -168,7 +171,8 @@ impl Runtimes {
         if name.starts_with("guest-") {
             published.iter().try_for_each(|(file, contents)| self.replace(&staged.join(file), contents))?;
         }
-        Ok(fs::rename(staged, self.dir.join(name))?)
+        fs::rename(staged, self.dir.join(name))?;
+        Ok(true)
     }
 
     pub fn retire(&self, name: &str) -> io::Result<()> {
@@ -226,7 +230,7 @@ fn runsc_digest(runsc: &Path) -> io::Result<String> {
     Ok(hasher.finalize().to_string())
 }
 
-fn check(name: &str, dir: &Path, paths: &[String]) -> Result<()> {
+fn has_digest(name: &str, dir: &Path, paths: &[String]) -> io::Result<bool> {
     let found = if name.starts_with("runsc-") {
         format!("runsc-{}", runsc_digest(&dir.join("runsc"))?)
     } else {
@@ -236,8 +240,7 @@ fn check(name: &str, dir: &Path, paths: &[String]) -> Result<()> {
         }
         format!("guest-{}", hasher.finalize())
     };
-    ensure!(found == name, "its contents do not have that digest");
-    Ok(())
+    Ok(found == name)
 }
 
 fn guest_digest() -> String {
