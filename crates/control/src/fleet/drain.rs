@@ -8,7 +8,7 @@ use hibernal_api::ate::{ActorState, DurabilityMode, ObjectRef, SuspendOptions, T
 use hibernal_store::{ActorRecord, Record};
 use tonic::Code;
 
-use super::global;
+use super::{global, state};
 use crate::errors::{OnRecord, Result};
 use crate::locks::Taker;
 use crate::{Control, lifecycle};
@@ -20,10 +20,16 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 impl Control {
     /// Says whether it has left.
     pub(super) async fn let_leave(self: &Arc<Self>, name: &str) -> Result<bool> {
-        if self.find::<Worker>(&global(name)).await?.is_none() {
-            return Ok(true);
+        let Some(mut worker) = self.find::<Worker>(&global(name)).await? else { return Ok(true) };
+        if state(&worker) != WorkerState::Draining {
+            let leave = |worker: &mut Worker| {
+                let status = worker.status.get_or_insert_default();
+                status.set_state(WorkerState::Draining);
+                status.is_leaving = true;
+            };
+            worker = self.update(&worker, leave).await?;
+            self.note_workers_changed().await?;
         }
-        let worker = self.set_state(&global(name), WorkerState::Draining).await?;
         if self.is_needed(name).await? {
             self.start_drain(name, true);
             return Ok(false);

@@ -59,7 +59,9 @@ impl Control {
         if let Some((stored, before)) = stored.as_ref().zip(before)
             && stored.worker_pod_uid == worker.worker_pod_uid
         {
-            wanted = state(stored);
+            if stored.status.as_ref().is_some_and(|status| !status.is_leaving) {
+                wanted = state(stored);
+            }
             if before.worker.labels == worker.labels {
                 worker.labels.clone_from(&stored.labels);
             }
@@ -85,7 +87,7 @@ impl Control {
         let last = stored.as_ref().and_then(|it| it.status.as_ref()).map_or(0, |it| it.registered_epoch);
         let (epoch, status) = (last.max(after) + 1, worker.status.get_or_insert_default());
         (status.observed_epoch, status.issued_epoch, status.registered_epoch) = (epoch, epoch, epoch);
-        status.allocated = None;
+        (status.allocated, status.is_leaving) = (None, false);
         status.set_state(state);
         match stored {
             Some(stored) => {

@@ -86,7 +86,7 @@ impl Control {
         self.show_worker(worker).await
     }
 
-    pub(super) async fn set_state(&self, name: &ObjectRef, wanted: WorkerState) -> Result<Worker> {
+    async fn set_state(&self, name: &ObjectRef, wanted: WorkerState) -> Result<Worker> {
         let worker: Worker = self.addressed(name).await?;
         match state(&worker) {
             state if state == wanted => Ok(worker),
