@@ -21,8 +21,8 @@ pub trait Lessor: Sync {
     /// Renews that epoch, or with none registers.
     fn ask(&self, epoch: Option<i64>) -> impl Future<Output = Result<Terms, Status>> + Send;
 
-    /// It has let a call time out.
-    fn is_slow(&self);
+    /// Asks another replica from now on. This one may be the only one that has lost the database.
+    fn move_on(&self);
 }
 
 pub async fn keep(lease: &Lease, lessor: &impl Lessor) -> Infallible {
@@ -31,11 +31,9 @@ pub async fn keep(lease: &Lease, lessor: &impl Lessor) -> Infallible {
     loop {
         let asked = lease.now();
         let patience = if epoch.is_some() { period.max(LEAST_RENEW_TIMEOUT) } else { REGISTER_TIMEOUT };
-        let answer = timeout(patience, lessor.ask(epoch)).await.unwrap_or_else(|_| {
-            lessor.is_slow();
-            Err(Status::deadline_exceeded("the control plane is not answering"))
-        });
-        match answer {
+        let answer = timeout(patience, lessor.ask(epoch)).await;
+        match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("the control plane is not answering")))
+        {
             Ok(terms) => {
                 let until = asked + terms.duration - terms.duration / MARGIN_SHARE;
                 if epoch.replace(terms.epoch).is_some() {
@@ -60,6 +58,7 @@ pub async fn keep(lease: &Lease, lessor: &impl Lessor) -> Infallible {
                     let verb = if epoch.is_some() { "renew the lease" } else { "register" };
                     tracing::warn!("cannot {verb}: {}", status.message());
                 }
+                lessor.move_on();
                 sleep(pause).await;
                 pause = (pause * 2).min(period).min(LONGEST_PAUSE);
             }
@@ -101,7 +100,7 @@ mod tests {
             Ok(Terms { epoch: state.epoch, duration: Duration::from_secs(8), gateway_cas, storage })
         }
 
-        fn is_slow(&self) {}
+        fn move_on(&self) {}
     }
 
     #[tokio::test(start_paused = true)]

@@ -151,7 +151,7 @@ impl Lessor for Worker {
         Ok(terms)
     }
 
-    fn is_slow(&self) {
+    fn move_on(&self) {
         self.control.move_on();
     }
 }
