@@ -4,23 +4,42 @@ import contextlib
 import time
 
 import grpc
+import pytest
 
 from rig.api import names, unless_aborted
+from rig.cluster import Cluster
 from rig.history import LIVE_TWICE, Reply, Save, check
 from rig.leases import FAIL_OVER, SHORT_LEASE, move_expiry
 from rig.load import CALLS, Load
 from rig.waiting import until
 
 
+@pytest.fixture(scope="module")
+def cluster(site):
+    """Not the one that other modules share."""
+    with Cluster(site, controls=2, gateways=2, nodes=3, **SHORT_LEASE) as cluster:
+        cluster.start()
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def template(cluster, witness):
+    return witness.template(cluster.shared)
+
+
 class Run:
     """Each fault on a node hits the one that runs `target`, which is never suspended by a call."""
 
-    def __init__(self, cluster, witness):
+    def __init__(self, cluster, template, witness):
         self.cluster, self.witness = cluster, witness
-        template = witness.template(cluster.shared)
         self.failing_over = [cluster.shared.actor(template, policy=FAIL_OVER) for _ in range(3)]
         self.waiting = [cluster.shared.actor(template) for _ in range(3)]
         self.actors = self.failing_over + self.waiting
+        # One of each kind on each node.
+        for node, *actors in zip(cluster.nodes, self.failing_over, self.waiting, strict=True):
+            with cluster.placing_on(node):
+                for actor in actors:
+                    actor.resume()
         self.target = self.failing_over[0]
         steady = [self.target, self.waiting[0]]
         self.load = Load(cluster, steady, [it for it in self.actors if it not in steady])
@@ -121,9 +140,8 @@ def runs_or_is_reverted(actor):
             unless_aborted(actor.revert)
 
 
-def test_no_failure_runs_an_actor_twice_or_loses_what_was_stored(new_cluster, witness, tmp_path):
-    cluster = new_cluster(controls=2, gateways=2, nodes=3, **SHORT_LEASE)
-    run = Run(cluster, witness)
+def test_no_failure_runs_an_actor_twice_or_loses_what_was_stored(cluster, template, witness, tmp_path):
+    run = Run(cluster, template, witness)
     with contextlib.closing(run.load) as load:
         load.wait_for_replies()
         for step in [
@@ -151,13 +169,12 @@ def test_no_failure_runs_an_actor_twice_or_loses_what_was_stored(new_cluster, wi
     until(lambda: not any(node.outbox() for node in cluster.nodes), "the uploads")
 
 
-def test_the_checker_fails_a_node_that_does_not_fence(new_cluster, witness):
+def test_the_checker_fails_a_node_that_does_not_fence(cluster, template, witness):
     """No flag turns fencing off. The node has a lease of an hour, which the database is told has run out."""
-    cluster = new_cluster(gateways=2, **SHORT_LEASE)
     generous = cluster.add_control("--lease", "1h")
     node = cluster.add_node("--control", generous.api_address)
     with cluster.placing_on(node):
-        actor = cluster.shared.actor(witness.template(cluster.shared), policy=FAIL_OVER)
+        actor = cluster.shared.actor(template, policy=FAIL_OVER)
         actor.resume()
     witness.wait_for(actor)
     with contextlib.closing(Load(cluster, [actor])) as load:
@@ -169,4 +186,5 @@ def test_the_checker_fails_a_node_that_does_not_fence(new_cluster, witness):
             witness.wait_for(actor, times=5, away_from=node)
             witness.wait_for(actor, away_from=cluster.node_of(actor))
     node.destroy()
+    cluster.remove(node)
     assert LIVE_TWICE in {violation.rule for violation in check(load.history + witness.seen(actor))}

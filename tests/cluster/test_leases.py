@@ -17,7 +17,8 @@ from rig.waiting import until
 
 @pytest.fixture(scope="module")
 def server(site):
-    with Cluster(site, nodes=2, **SHORT_LEASE) as cluster:
+    impatient = {"node_flags": [*SHORT_LEASE["node_flags"], "--parked-request-budget", "1s"]}
+    with Cluster(site, nodes=2, **SHORT_LEASE | impatient) as cluster:
         cluster.start()
         yield cluster
 
@@ -147,7 +148,6 @@ def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(serv
     assert witness.wait_for(waiting).node == node.address
     assert (waiting.count(), server.node_of(waiting)) == (3, node)
 
-    node.cut_off()
     node.destroy()
     server.api.DeleteWorker(worker=node.ref)
     server.remove(node)
@@ -157,5 +157,5 @@ def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(serv
     for actor in (waiting, pending):
         actor.revert()
         assert (actor.count(), server.node_of(actor)) == (2, other)
-    server.add_node()
     space.empty()
+    server.add_node()

@@ -22,24 +22,30 @@ class Postgres:
         self.address = address
         self._programs = Path(os.environ["POSTGRES_BIN"])
         nobody = pwd.getpwnam("nobody")
-        self._as_nobody = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": [], "cwd": "/"}
+        # With `user=`, subprocess would call fork(), which gRPC's threads do not take well.
+        self._as_nobody = [
+            "setpriv",
+            f"--reuid={nobody.pw_uid}",
+            f"--regid={nobody.pw_gid}",
+            "--clear-groups",
+        ]
         # Not among pytest's directories, which only root may enter.
         self._directory = Path(tempfile.mkdtemp(prefix="postgres-"))
         os.chown(self._directory, nobody.pw_uid, nobody.pw_gid)
         self._data, self.log_file = self._directory / "data", self._directory / "log"
         (password := self._directory / "password").write_text(PASSWORD)
         flags = ["--no-sync", "--encoding=UTF8", "--no-locale", "--username", USER, "--pwfile", password]
-        initdb = [self._programs / "initdb", *flags, "--auth=scram-sha-256", self._data]
-        subprocess.run(initdb, stdout=subprocess.DEVNULL, check=True, **self._as_nobody)
+        initdb = [*self._as_nobody, self._programs / "initdb", *flags, "--auth=scram-sha-256", self._data]
+        subprocess.run(initdb, stdout=subprocess.DEVNULL, check=True, cwd="/")
         (self._data / "pg_hba.conf").write_text(f"host all all {SUBNET} scram-sha-256\n")
         self._process = None
         self.start()
 
     def start(self):
         settings = [f"--{it}" for it in (*SETTINGS, f"listen_addresses={self.address}")]
-        command = [self._programs / "postgres", "-D", self._data, *settings]
+        command = [*self._as_nobody, self._programs / "postgres", "-D", self._data, *settings]
         with self.log_file.open("a") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_nobody)
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd="/")
 
         def is_ready():
             assert self._process.poll() is None, self.log()
