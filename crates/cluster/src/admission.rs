@@ -11,7 +11,7 @@ use hibernal_api::ate::Worker;
 use hibernal_api::cluster::{Application, PodAccount, Roll, TokenReviewer};
 use hibernal_api::egress::is_host_name;
 use hibernal_api::hibernal::Member;
-use rcgen::{CertificateSigningRequestParams, PKCS_ECDSA_P256_SHA256, PublicKeyData};
+use rcgen::{CertificateSigningRequestParams, PKCS_ECDSA_P256_SHA256, PublicKey, PublicKeyData};
 use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 
@@ -24,6 +24,7 @@ use crate::{Authority, Door, Identity, Peer, Role};
 const PACKAGE: &str = "/hibernal.cluster.v1.";
 /// Anyone may send these.
 const MAX_JOIN_BYTES: usize = 64 << 10;
+const P256_POINT_BYTES: usize = 65;
 const MOST_SERVER_NAMES: usize = 100;
 
 pub struct Admission {
@@ -32,6 +33,8 @@ pub struct Admission {
     pub lifetime: Duration,
     /// In every gateway's certificate, besides those that it asks for.
     pub gateway_names: Vec<String>,
+    /// What clients check for the API, which no gateway may pass for.
+    pub api_name: &'static str,
     pub reviewer: Option<Arc<dyn TokenReviewer>>,
     /// Whose Pods may join, and as what.
     pub accounts: Vec<(Role, Account)>,
@@ -123,6 +126,8 @@ impl Admission {
         };
         if let Some(unfit) = asked.iter().find(|name| !is_fit(name)) {
             return Err(Status::invalid_argument(format!("--tls-name {unfit:?} is no host name or address")));
+        } else if asked.iter().any(|name| covers(name, self.api_name)) {
+            return Err(Status::permission_denied(format!("no gateway may have the name {}", self.api_name)));
         } else if asked.len() > MOST_SERVER_NAMES {
             return Err(Status::invalid_argument(format!("a gateway can have {MOST_SERVER_NAMES} names")));
         }
@@ -143,7 +148,7 @@ impl members_server::Members for Admission {
         let role = role.ok_or_else(|| Status::invalid_argument("role: is required"))?;
         // Parsing checks that it is signed with the key that it holds.
         let signed = CertificateSigningRequestParams::from_der(&request.signing_request[..].into()).ok();
-        let key = signed.map(|it| it.public_key).filter(|key| key.algorithm() == &PKCS_ECDSA_P256_SHA256);
+        let key = signed.map(|it| it.public_key).filter(is_p256);
         let key = key.ok_or_else(|| Status::invalid_argument("signing_request: must be for a P-256 key"))?;
         let names = self.server_names(role, request.server_names, from)?;
         let (pod, unreviewed) = match request.service_account_token.as_str() {
@@ -170,6 +175,16 @@ impl members_server::Members for Admission {
             .map_err(|error| Status::internal(format!("cannot make a certificate: {error}")))?;
         Ok(Response::new(JoinResponse { certificate, lifetime: self.lifetime.try_into().ok() }))
     }
+}
+
+/// The algorithm alone is only that of the request's signature.
+fn is_p256(key: &PublicKey) -> bool {
+    key.algorithm() == &PKCS_ECDSA_P256_SHA256 && key.der_bytes().len() == P256_POINT_BYTES
+}
+
+fn covers(pattern: &str, host: &str) -> bool {
+    let wildcard = host.split_once('.').map(|(_, domain)| format!("*.{domain}"));
+    wildcard.as_deref().into_iter().chain([host]).any(|name| name.eq_ignore_ascii_case(pattern))
 }
 
 /// A node that joined with a service account's token is that token's Pod, and no other.

@@ -12,6 +12,7 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use crate::identity::{SERVER_NAME, sleep_by_the_clock};
 use crate::{Identity, Peer, Role, Trust};
 
 /// For clocks that are behind.
@@ -65,14 +66,14 @@ impl Authority {
         let (authority, peer) = (self.clone(), Peer { role: Role::Control, name });
         let issue = move || {
             let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-            let params = of_member(&peer, Role::Control.name(), Vec::new(), lifetime)?;
+            let params = of_member(&peer, Role::Control.name(), vec![SERVER_NAME.into()], lifetime)?;
             anyhow::Ok(key.serialize_pem() + &authority.sign(params, &key)?)
         };
         let identity = Identity::new(self.trust.clone(), &issue()?)?;
         let renewed = identity.clone();
         tokio::spawn(async move {
             loop {
-                tokio::time::sleep(lifetime / 2).await;
+                sleep_by_the_clock(lifetime / 2).await;
                 if let Err(error) = issue().and_then(|pem| renewed.replace(&pem)) {
                     tracing::error!("cannot renew the certificate: {error:#}");
                 }

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::RwLock;
@@ -26,6 +27,7 @@ use crate::{Peer, Role};
 
 /// What members ask for in a handshake. On control's API address it tells them from users.
 pub const SERVER_NAME: &str = "members.hibernal.internal";
+const LONGEST_NAP: Duration = Duration::from_secs(10);
 const HAS_TLS13: &str = "the provider has TLS 1.3";
 
 /// The installation's CA.
@@ -151,6 +153,14 @@ pub fn provider() -> Arc<CryptoProvider> {
 pub fn certified(chain: &[u8], key: &[u8]) -> Result<Arc<CertifiedKey>> {
     let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>()?;
     Ok(Arc::new(CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(key)?, &provider())?))
+}
+
+/// Certificates end by the wall clock, which goes on while a machine is suspended.
+pub(crate) async fn sleep_by_the_clock(duration: Duration) {
+    let end = SystemTime::now() + duration;
+    while let Ok(left) = end.duration_since(SystemTime::now()) {
+        tokio::time::sleep(left.min(LONGEST_NAP)).await;
+    }
 }
 
 fn read(pem: &str) -> Result<(Peer, Arc<CertifiedKey>)> {

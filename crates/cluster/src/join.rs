@@ -15,7 +15,7 @@ use rustls::pki_types::pem::PemObject;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
-use crate::identity::{Trust, certified};
+use crate::identity::{Trust, certified, sleep_by_the_clock};
 use crate::peer::Pass;
 use crate::proto::JoinRequest;
 use crate::proto::members_client::MembersClient;
@@ -27,6 +27,7 @@ const NEXT_KEY_FILE: &str = "member-next.key";
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const ATTEMPTS_PER_WARNING: u32 = 15;
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
 pub struct Applicant {
@@ -54,7 +55,7 @@ impl Applicant {
     /// Waits for the control plane, unless the certificate from an earlier run still holds. It fails if the
     /// control plane refuses. From then on the certificate is renewed at half its life.
     pub async fn join(self) -> Result<(Identity, Link)> {
-        let mut pause = FIRST_PAUSE;
+        let mut pauses = Pauses::default();
         let (pem, renew_in) = loop {
             let error = match self.apply().await {
                 Ok(granted) => break granted,
@@ -64,7 +65,7 @@ impl Applicant {
             if let Some(held) = self.held()?.filter(|held| held.pass.expiry > SystemTime::now()) {
                 break (held.pem, Duration::ZERO);
             }
-            wait_after(&error, &mut pause).await;
+            pauses.after(&error).await;
         };
         let identity = Identity::new(self.trust.clone(), &pem)?;
         let control = Link::to_control(&self.trust, Some(&identity), &self.control);
@@ -74,12 +75,12 @@ impl Applicant {
 
     async fn keep_renewing(self, identity: Identity, mut renew_in: Duration) {
         loop {
-            sleep(renew_in).await;
-            let mut pause = FIRST_PAUSE;
+            sleep_by_the_clock(renew_in).await;
+            let mut pauses = Pauses::default();
             renew_in = loop {
                 match self.apply().await.and_then(|(pem, next)| identity.replace(&pem).map(|()| next)) {
                     Ok(next) => break next,
-                    Err(error) if is_passing(&error) => wait_after(&error, &mut pause).await,
+                    Err(error) if is_passing(&error) => pauses.after(&error).await,
                     Err(error) => {
                         tracing::error!("cannot renew the certificate: {error:#}");
                         sleep(PAUSE_AFTER_REFUSAL).await;
@@ -96,7 +97,7 @@ impl Applicant {
         let key = match read_if_there(&next_file)? {
             Some(pem) => KeyPair::from_pem(&pem).with_context(|| damaged(&next_file))?,
             None => {
-                let key = KeyPair::generate()?;
+                let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
                 write_private(&next_file, key.serialize_pem()).await?;
                 key
             }
@@ -152,12 +153,18 @@ fn is_passing(error: &anyhow::Error) -> bool {
     })
 }
 
-async fn wait_after(error: &anyhow::Error, pause: &mut Duration) {
-    if *pause < LONGEST_PAUSE {
-        tracing::warn!("waiting for a certificate: {error:#}");
+/// The waits between attempts that find the control plane unreachable.
+#[derive(Default)]
+struct Pauses(u32);
+
+impl Pauses {
+    async fn after(&mut self, error: &anyhow::Error) {
+        if self.0.is_multiple_of(ATTEMPTS_PER_WARNING) {
+            tracing::warn!("waiting for a certificate: {error:#}");
+        }
+        sleep(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.0)).min(LONGEST_PAUSE)).await;
+        self.0 += 1;
     }
-    sleep(*pause).await;
-    *pause = LONGEST_PAUSE.min(*pause * 2);
 }
 
 /// A member may have removed the token that it joined with.

@@ -70,6 +70,8 @@ impl Control {
                     tokio::select! {
                         _ = told.changed() => {}
                         _ = all_told.changed() => {}
+                        // A replica may have died before it told this one.
+                        () = sleep(SYNC_PERIOD) => {}
                     }
                 }
             }

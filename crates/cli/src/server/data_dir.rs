@@ -12,6 +12,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use crate::client::config::{ClientConfig, FILE_NAME};
 
 pub const DATABASE_FILE: &str = "hibernal.db";
+const LOCK_FILE: &str = "lock";
 const UNSAFE_IN_URL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#');
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,7 +32,7 @@ impl DataDir {
     pub fn claim(given: &Path) -> Result<Self> {
         let open = || -> io::Result<_> {
             fs::create_dir_all(given)?;
-            Ok((given.canonicalize()?, private_file(&given.join("lock"))?))
+            Ok((given.canonicalize()?, private_file(&given.join(LOCK_FILE))?))
         };
         let (path, lock) =
             open().with_context(|| format!("cannot use {} as the data directory", given.display()))?;
@@ -90,6 +91,11 @@ impl DataDir {
         // Written each time, since the operator may be another user now.
         self.write(name, &contents, readers)?;
         Ok(contents)
+    }
+
+    /// For a directory that no server goes on to use.
+    pub fn release(self) -> io::Result<PathBuf> {
+        fs::remove_file(self.path.join(LOCK_FILE)).map(|()| self.path)
     }
 
     /// Tells clients that a server is ready, and where.

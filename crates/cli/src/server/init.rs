@@ -43,7 +43,7 @@ pub fn run(options: InitOptions) -> Result<()> {
         let dir = DataDir::claim(&options.dir)?;
         Credentials::make(&dir)?;
         dir.read_or_make(KEY_FILE, Readers::Root, || Ok(KeyFile::new_contents()))?;
-        let shown = dir.path.display();
+        let shown = dir.release()?.display().to_string();
         emit(format!(
             "{shown} holds the cluster's credentials; back it up, since no snapshot opens without {KEY_FILE}\n"
         ))
