@@ -123,8 +123,8 @@ pub enum Transaction<'a> {
 impl Transaction<'_> {
     pub async fn write(&mut self, statement: &Statement) -> Result<(), Error> {
         match self {
-            Self::Sqlite(transaction) => drop(sqlite::query(statement).execute(&mut **transaction).await?),
-            Self::Postgres(session) => drop(session.run(statement, &mut |_| true).await?),
+            Self::Sqlite(transaction) => _ = sqlite::query(statement).execute(&mut **transaction).await?,
+            Self::Postgres(session) => _ = session.run(statement, &mut |_| true).await?,
         }
         Ok(())
     }

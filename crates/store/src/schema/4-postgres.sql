@@ -4,6 +4,12 @@ CREATE VIEW clock AS SELECT (EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::bigi
 DROP INDEX actors_by_state;
 CREATE INDEX actors_by_state ON actors (state) WHERE state <> 'ACTOR_STATE_SUSPENDED';
 CREATE INDEX snapshots_by_key ON snapshots (key_id);
+-- URIs are long, and `release_hold` needs an order among the snapshots that share one.
+DROP INDEX objects_by_uri;
+CREATE INDEX objects_by_uri ON objects (hashtextextended(uri, 0), left(snapshot_uid, 8));
+-- Its columns fit that index and no other.
+CREATE VIEW needs AS
+SELECT hashtextextended(uri, 0) AS hash, left(snapshot_uid, 8) AS place, uri || '' AS uri FROM objects;
 -- The tallies below do its work.
 DROP INDEX object_sizes_by_atespace;
 -- Records are not worth compressing, and each wake leaves dead entries in small indexes that are read often.
@@ -19,8 +25,9 @@ CREATE FUNCTION or_stale(written bigint) RETURNS bigint LANGUAGE plpgsql AS $$ B
 END $$;
 
 -- Two writers that release the last two holds must not each count on the other's. So a writer counts only on
--- a hold that it can pin: whoever deletes that one waits, and then sees this release. Pins are shared, so
--- the holders of a golden snapshot do not queue. With nothing to pin, writers take turns and look again.
+-- a hold that it can pin: whoever deletes that one waits, and then sees this release. It pins the next
+-- after its own, so the holders of a golden snapshot do not queue, and no one hold is pinned without end.
+-- With nothing to pin, writers take turns and look again.
 -- The same goes for the snapshots that need an object.
 CREATE FUNCTION release_hold() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
@@ -28,7 +35,11 @@ DECLARE
     unneeded text[] := '{}';
     object text;
 BEGIN
-    PERFORM FROM holds WHERE snapshot_uid = OLD.snapshot_uid LIMIT 1 FOR KEY SHARE SKIP LOCKED;
+    PERFORM FROM holds WHERE snapshot_uid = OLD.snapshot_uid AND holder_uid > OLD.holder_uid
+    ORDER BY holder_uid LIMIT 1 FOR KEY SHARE SKIP LOCKED;
+    IF NOT FOUND THEN
+        PERFORM FROM holds WHERE snapshot_uid = OLD.snapshot_uid LIMIT 1 FOR KEY SHARE SKIP LOCKED;
+    END IF;
     IF FOUND THEN
         RETURN NULL;
     END IF;
@@ -43,14 +54,19 @@ BEGIN
     WITH released AS (DELETE FROM objects WHERE snapshot_uid = OLD.snapshot_uid RETURNING uri)
     SELECT ARRAY(SELECT uri FROM released ORDER BY uri) INTO needed;
     FOREACH object IN ARRAY needed LOOP
-        PERFORM FROM objects WHERE uri = object LIMIT 1 FOR KEY SHARE SKIP LOCKED;
+        PERFORM FROM needs WHERE hash = hashtextextended(object, 0) AND uri = object
+        AND place >= left(OLD.snapshot_uid, 8) ORDER BY place LIMIT 1 FOR KEY SHARE SKIP LOCKED;
+        CONTINUE WHEN FOUND;
+        PERFORM FROM needs WHERE hash = hashtextextended(object, 0) AND uri = object
+        LIMIT 1 FOR KEY SHARE SKIP LOCKED;
         CONTINUE WHEN FOUND;
         PERFORM pg_advisory_xact_lock(1, hashtext(object));
         unneeded := unneeded || object;
     END LOOP;
     WITH collected AS (
         INSERT INTO garbage SELECT own FROM unnest(unneeded) own
-        WHERE (SELECT 1 FROM objects WHERE uri = own LIMIT 1) IS NULL ON CONFLICT DO NOTHING RETURNING uri
+        WHERE (SELECT 1 FROM needs WHERE hash = hashtextextended(own, 0) AND uri = own LIMIT 1) IS NULL
+        ON CONFLICT DO NOTHING RETURNING uri
     )
     DELETE FROM object_sizes WHERE uri = ANY (ARRAY(SELECT uri FROM collected));
     RETURN NULL;

@@ -20,10 +20,11 @@ async fn changes_are_all_there_or_said_to_be_gone(place: Place) {
         let grow = |it: &mut ActorRecord| it.launch_hash = vec![0; 4 << 20];
         actor = store.update(&actor, None, grow).await.unwrap();
     }
+    let newest = store.revision().await.unwrap();
     assert!(store.changes(revisions[4], "", "").await.unwrap().is_none());
     assert!(store.changes(i64::MAX, "", "").await.unwrap().is_none());
     let (mut after, mut seen) = (revisions[5], 0);
-    while after < store.revision().await.unwrap() {
+    while after < newest {
         let page = store.changes(after, "demo", "one").await.unwrap().unwrap();
         (after, seen) = (page.revision, seen + page.changes.len());
     }

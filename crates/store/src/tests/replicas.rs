@@ -79,19 +79,24 @@ async fn notices_and_writes_reach_the_other_replicas() {
 }
 
 #[tokio::test]
-async fn a_slow_commit_holds_up_no_other_and_is_not_missed() {
+async fn a_slow_commit_holds_up_no_stranger_and_is_not_missed() {
     let [one, other] = Place::postgres().await.stores().await;
     let (_, actor) = template_and_actor(&one).await;
     let golden = suspend(&one, &actor, "golden", &["golden/pack"]).await.unwrap();
-    let slow = clone_of(&one, &golden, "slow").await.unwrap();
-    let quick = clone_of(&one, &golden, "quick").await.unwrap();
+    let mut holders = vec![golden.clone()];
+    for name in ["two", "three"] {
+        holders.push(clone_of(&one, &golden, name).await.unwrap());
+    }
+    // A release does hold up that of the next holder.
+    holders.sort_by_key(|holder| holder.metadata().uid.clone());
+    let (slow, quick) = (&holders[0], &holders[2]);
     let start = one.revision().await.unwrap();
 
     let mut transaction = one.begin().await.unwrap();
     for text in ["DELETE FROM actors WHERE uid = $1", "DELETE FROM holds WHERE holder_uid = $1"] {
         transaction.write(&sql!(text, &slow.metadata().uid)).await.unwrap();
     }
-    suspend(&other, &quick, "own", &["own/pack", "golden/pack"]).await.unwrap();
+    suspend(&other, quick, "own", &["own/pack", "golden/pack"]).await.unwrap();
     clone_of(&other, &golden, "new").await.unwrap();
     other.revision().await.unwrap();
     transaction.commit().await.unwrap();
@@ -99,7 +104,7 @@ async fn a_slow_commit_holds_up_no_other_and_is_not_missed() {
     other.revision().await.unwrap();
     let changes = other.changes(start, "", "").await.unwrap().unwrap().changes;
     let names = Vec::from_iter(changes.into_iter().map(|it| it.actor.unwrap().metadata.unwrap().name));
-    assert_eq!(names, ["quick", "new", "slow"]);
+    assert_eq!(names, [quick.metadata().name.as_str(), "new", slow.metadata().name.as_str()]);
 }
 
 #[tokio::test]
