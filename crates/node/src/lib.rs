@@ -57,8 +57,8 @@ use crate::logs::Logs;
 use crate::machine::Machine;
 use crate::pool::Pool;
 use crate::room::Room;
-use crate::volumes::Volumes;
 pub use crate::shared::share_installation;
+use crate::volumes::Volumes;
 
 type Events = mpsc::UnboundedSender<(ActorId, Event)>;
 
@@ -121,7 +121,10 @@ impl LocalNode {
             logs: Logs::new(config.data_dir.join("logs")),
             volumes: Volumes::new(config.volume_dir.clone()),
             instances: RwLock::default(),
-            room: Room::new(config.max_actors, config.overcommit.map(|ratio| (offered as f64 * ratio) as u64)),
+            room: Room::new(
+                config.max_actors,
+                config.overcommit.map(|ratio| (offered as f64 * ratio) as u64),
+            ),
             lease: config.lease.clone(),
             drain_timeout: config.drain_timeout,
             events,
@@ -137,7 +140,8 @@ impl LocalNode {
         let reserve = config.memory_reserve.unwrap_or(memory / 20);
         node.watcher.spawn(node.clone().watch_resources(reserve, config.memory));
         node.watcher.spawn(node.clone().tell_of_chores());
-        node.watcher.spawn(node.closing.clone().run_until_cancelled_owned(node.clone().keep_sweeping_volumes()));
+        node.watcher
+            .spawn(node.closing.clone().run_until_cancelled_owned(node.clone().keep_sweeping_volumes()));
         Ok(node)
     }
 
