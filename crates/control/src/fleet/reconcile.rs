@@ -99,14 +99,15 @@ impl Control {
             }
         }
         // What fails is met again in the next round.
+        self.settle_all(unsettled.into_values().collect()).await;
         let stop = |stray| async move { _ = self.stop_if_stray(worker, stray).await };
         stream::iter(strays).for_each_concurrent(SETTLED_AT_ONCE, stop).await;
-        self.settle_all(unsettled.into_values().collect()).await;
         Ok(())
     }
 
     async fn stop_if_stray(&self, worker: &str, id: ActorId) -> Result<()> {
-        let _lock = self.locks.take(&id.key, Taker::Sweep).await?;
+        // It waits, since an actor that has failed over may always be in use elsewhere.
+        let _lock = self.locks.take(&id.key, Taker::Housekeeping).await?;
         let (fence, how) = match self.find::<ActorRecord>(&id.key.to_ref()).await? {
             Some(actor) if actor.metadata().uid != id.uid => (i64::MAX, Stop::Delete),
             Some(actor) if actor.worker().is_some_and(|it| it == worker) => return Ok(()),
