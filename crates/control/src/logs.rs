@@ -232,7 +232,7 @@ impl Relay {
         loop {
             let Err(error) = self.pass_on(&out).await else { return Ok(()) };
             let source = self.reading.request.source();
-            if matches!(self.reading.control.member(&self.worker).await, Ok(None)) {
+            if self.is_removed().await {
                 if source == LogSource::Lifecycle {
                     self.remark("has been removed, and its part of the logs with it", &out).await;
                 }
@@ -263,8 +263,14 @@ impl Relay {
         let mut batches = timeout(PATIENCE, node.logs(actor, request.clone())).await.map_err(silent)??;
         let (mut read, mut is_new) = (Mark::default(), false);
         loop {
-            let patience = if self.has_caught_up { Duration::MAX } else { PATIENCE };
-            let Some(batch) = timeout(patience, batches.next()).await.map_err(silent)? else { return Ok(()) };
+            let patience = if self.has_caught_up { PERIOD } else { PATIENCE };
+            let batch = match timeout(patience, batches.next()).await {
+                Ok(Some(batch)) => batch,
+                Ok(None) => return Ok(()),
+                // A node that has left waits for its calls to end.
+                Err(_) if self.has_caught_up && !self.is_removed().await => continue,
+                Err(elapsed) => return Err(silent(elapsed)),
+            };
             let mut lines = batch?.lines;
             self.is_away = false;
             if lines.is_empty() {
@@ -280,6 +286,10 @@ impl Relay {
                 send(out, lines).await;
             }
         }
+    }
+
+    async fn is_removed(&self) -> bool {
+        matches!(self.reading.control.member(&self.worker).await, Ok(None))
     }
 
     async fn note_caught_up(&mut self, out: &Sender) {
