@@ -65,7 +65,9 @@ class Kubernetes:
         (state := self.directory / "etcd").mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "etcd", state], check=True)
         self._cleanup.callback(subprocess.run, ["umount", "--lazy", state], check=True)
-        self.spawn("etcd", f"--data-dir={state}/data", "--logger=zap", "--log-level=error", "--election-timeout=500")
+        self.spawn(
+            "etcd", f"--data-dir={state}/data", "--logger=zap", "--log-level=error", "--election-timeout=500"
+        )
 
         signer, tokens = self.directory / "accounts.key", self.directory / "tokens.csv"
         key = ec.generate_private_key(ec.SECP256R1())

@@ -20,11 +20,6 @@ pub fn confine() -> Result<()> {
 fn remount() -> Result<()> {
     let root = Path::new(ROOT);
     let is_unified = root.join("cgroup.controllers").exists();
-    let own = fs::read_to_string("/proc/self/cgroup")?;
-    ensure!(
-        is_unified || own.lines().any(|line| line.starts_with("0::") && line != "0::/"),
-        "the host uses no cgroup v2 tree"
-    );
     hibernal_kernel::namespace::take_own_cgroups_and_mounts()?;
     // Volumes that a driver mounts still arrive.
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
@@ -34,6 +29,8 @@ fn remount() -> Result<()> {
     fs::create_dir_all(&tree)?;
     let _ = unmount(&tree, UnmountFlags::DETACH);
     mount("cgroup2", &tree, "cgroup2", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)?;
+    // Only the host's own root lacks this file.
+    ensure!(tree.join("cgroup.type").exists(), "this process is at the top of the host's cgroup v2 tree");
     // Controllers are passed down only from a cgroup that holds no process.
     fs::create_dir_all(tree.join("node"))?;
     for process in fs::read_to_string(tree.join("cgroup.procs"))?.lines() {

@@ -52,7 +52,7 @@ impl Kind {
     /// For the `ownerReferences` of what must go when `owner` does.
     pub fn owning(self, owner: &DynamicObject) -> Value {
         let (version, name) = (self.resource().api_version, owner.name_any());
-        json!([{"apiVersion": version, "kind": self.name, "name": name, "uid": owner.uid(), "controller": true}])
+        json!([{"apiVersion": version, "kind": self.name, "name": name, "uid": owner.uid(), "controller": true, "blockOwnerDeletion": true}])
     }
 
     fn resource(self) -> ApiResource {

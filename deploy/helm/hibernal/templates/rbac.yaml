@@ -31,6 +31,8 @@
 {{- end }}
 
 {{- define "hibernal.rules.operatorAmongWorkers" }}
+# So that deleting a pool in the foreground waits for its Pods.
+- {apiGroups: [ate.dev], resources: [workerpools/finalizers], verbs: [update]}
 - {apiGroups: [apps], resources: [deployments], verbs: [list, watch, create, patch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, patch]}
 - {apiGroups: [""], resources: [configmaps], verbs: [create, patch]}
