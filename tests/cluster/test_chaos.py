@@ -85,7 +85,6 @@ class Run:
 
     def lose_machine(self):
         with self._on_a_node("lost", self.actors) as node:
-            node.cut_off()
             node.destroy()
             self.cluster.add_node()
             self._wait_for_failover(node)
@@ -120,6 +119,8 @@ class Run:
             yield node
             for each in self.cluster.nodes:
                 each.wait_for("ACTIVE")
+        if self.cluster.node_of(self.target) is not node:
+            until(lambda: not node.has_sandbox_of(self.target), "the old instance to go", interval=0.1)
 
     def _wait_for_failover(self, node):
         """And some more, in which the old instance would be seen if it were live."""

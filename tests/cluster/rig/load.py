@@ -16,7 +16,8 @@ from rig.history import Failure, Fault, Reply, Save
 from rig.waiting import until
 
 COUNT = "read -r generation </.hibernal/actor/generation; echo $generation $((count += 1))"
-BETWEEN_REQUESTS, BETWEEN_CALLS = 0.4, 1.0
+# The mean pauses of one client, in seconds.
+BETWEEN_REQUESTS, BETWEEN_CHECKPOINTS, BETWEEN_CALLS = 0.4, 1.0, 1.5
 # Each returns the actor's record if it leaves a snapshot in storage.
 CALLS = {
     "checkpoint": lambda actor: actor.checkpoint("SYNCHRONOUS"),
@@ -46,7 +47,7 @@ class Load:
         self._threads = ThreadPoolExecutor(len(self._clients) + len(self.actors))
         self._loops = [
             *(self._repeat(BETWEEN_REQUESTS, self._request, *client) for client in self._clients),
-            *(self._repeat(BETWEEN_CALLS, self._call, actor, ["checkpoint"]) for actor in steady),
+            *(self._repeat(BETWEEN_CHECKPOINTS, self._call, actor, ["checkpoint"]) for actor in steady),
             *(self._repeat(BETWEEN_CALLS, self._call, actor, list(CALLS)) for actor in restless),
         ]
 

@@ -248,6 +248,13 @@ class Node(Joiner):
     def sandboxes(self):
         return list((self.data_dir / "sandboxes").iterdir())
 
+    def has_sandbox_of(self, actor):
+        for note in self.data_dir.glob("sandboxes/*/note"):
+            with contextlib.suppress(FileNotFoundError):
+                if actor.uid in note.read_text():
+                    return True
+        return False
+
     def outbox(self):
         return file_sizes(self.data_dir / "outbox")
 
