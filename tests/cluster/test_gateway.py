@@ -247,7 +247,7 @@ def test_the_console_calls_the_api_as_its_user(cluster, space):
         assert post("sign-in", "wrong").status_code == 401
         for token, expected in [(cluster.token, 200), (User(cluster).bearer, 403)]:
             session = post("sign-in", token).json()["session"]
-            assert post("call/ListActors", session, atespace=space.name).status_code == expected
+            assert post("call/ListActors", session, request={"atespace": space.name}).status_code == expected
 
 
 def scrape(cluster, member, token):
