@@ -93,9 +93,12 @@ impl Reading {
     async fn all(&self, mut workers: Vec<String>, out: &Sender) -> Result<()> {
         let mut nodes: Vec<_> = workers.iter().map(|worker| self.node(worker, self.request.tail)).collect();
         merge(&mut nodes, self.request.tail, out).await?;
+        if !self.request.follow {
+            return Ok(());
+        }
         let (mut nodes, mut ticks) = (SelectAll::from_iter(nodes), interval(PERIOD));
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        while self.request.follow {
+        loop {
             tokio::select! {
                 Some(batch) = nodes.next() => match batch?.lines {
                     lines if lines.is_empty() => {}
@@ -116,7 +119,6 @@ impl Reading {
                 },
             }
         }
-        Ok(())
     }
 
     fn node(&self, worker: &str, tail: Option<i32>) -> Batches {
