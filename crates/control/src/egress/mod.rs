@@ -58,10 +58,8 @@ impl Authority for Api {
         let validity = |longest| self.0.epochs.credentials.validity(longest);
         if let Some(source) = &header.actor_jwt {
             let validity = validity(Duration::from_secs(source.expiration_seconds.unsigned_abs()) * 2 / 3);
-            return Ok((
-                self.0.mint_jwt(actor, &source.audiences, source.expiration_seconds)?.0.into(),
-                validity,
-            ));
+            let (jwt, expiry) = self.0.mint_jwt(actor, &source.audiences, source.expiration_seconds)?;
+            return Ok((jwt.into(), validity.not_past(expiry)));
         }
         let uri: CredentialUri = header.credential_uri.parse().map_err(Status::invalid_argument)?;
         if uri.provider == OWN_PROVIDER {
