@@ -21,7 +21,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .bytes("data")
         .skip_debug([".hibernal.cluster.v1.JoinRequest", ".hibernal.cluster.v1.Secret"])
-        .skip_debug(["ShownProof", "Ruling", "GatewaySettings"].map(|name| format!(".hibernal.cluster.v1.{name}")))
+        .skip_debug(
+            ["ShownProof", "Ruling", "GatewaySettings"].map(|name| format!(".hibernal.cluster.v1.{name}")),
+        )
         .compile_fds(protox::compile(files, ["proto", "../api/proto"])?)?;
     Ok(())
 }

@@ -148,14 +148,17 @@ def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(serv
     assert witness.wait_for(waiting).node == node.address
     assert (waiting.count(), server.node_of(waiting)) == (3, node)
 
+    # A new machine gets its name only once it is known to be dead, and does not pass for it.
     node.destroy()
+    node.heal()
+    node.token_file.write_text(server.join_token("node", "--name", node.name))
+    assert f"hibernal delete worker {node.name}" in node.refusal()
     server.api.DeleteWorker(worker=node.ref)
-    server.remove(node)
+    node.start()
     assert waiting.wait_for("CRASHED").crash.reason == ate.CRASH_REASON_NODE_LOST
     with refused("FAILED_PRECONDITION", "revert"):
         pending.resume()
     for actor in (waiting, pending):
         actor.revert()
-        assert (actor.count(), server.node_of(actor)) == (2, other)
+        assert actor.count() == 2
     space.empty()
-    server.add_node()

@@ -112,7 +112,22 @@ def test_scaling_down_suspends_an_actor_that_has_nowhere_to_go(server, space, te
     assert leaving.process.wait(PATIENCE) == 0
     server.remove(leaving)
     assert (actor.state, actor.status.HasField("crash")) == ("SUSPENDED", False)
+    # It was running, so it needs no request to wake it.
     arriving = server.add_node(*zone)
+    actor.wait_for("RUNNING")
     assert_kept_memory_on(arriving, actor)
     actor.delete()
     server.remove(arriving)
+
+
+def test_a_drain_gives_an_actor_back_if_the_others_are_full(server, space, template):
+    draining = server.add_node("--worker-label=zone=b")
+    with server.placing_on(draining):
+        actor = space.actor(template, worker_selector=labelled(zone="b"))
+        actor.mark("kept")
+    space.actor(template, worker_selector=labelled(zone="b")).resume()
+    server.api.DrainWorker(worker=draining.ref)
+    until(lambda: actor.status.wake_generation > 1, "a try to move it")
+    assert_kept_memory_on(draining, actor)
+    actor.delete()
+    server.remove(draining)

@@ -31,6 +31,10 @@ pub struct Registration {
     /// HOST:PORT, where gateways send it requests.
     #[prost(string, tag = "3")]
     pub relay: String,
+    /// New each time. A call that lets an instance run carries it, so one that was decided on in an
+    /// earlier epoch is refused, however long it or its sender was held up.
+    #[prost(fixed64, tag = "4")]
+    pub nonce: u64,
 }
 
 /// A lease, which a node counts from before it asked.
@@ -104,7 +108,7 @@ pub trait Oracle: Router + Warden + Authority + Registry {
 pub trait NodeDialer: Send + Sync + 'static {
     /// It is cheap, and shares one connection for each node. `fence` is the version of the record of the
     /// actor that the calls are about, so that a control plane that has lost the actor's lock loses here too.
-    fn node(&self, worker: &str, address: &str, fence: i64) -> Arc<dyn Node>;
+    fn node(&self, registration: &Registration, fence: i64) -> Arc<dyn Node>;
 }
 
 /// The Pod that a service account's token is bound to.

@@ -21,12 +21,15 @@ pub struct Lease {
     /// In nanoseconds, by the clock.
     until: AtomicU64,
     changed: Notify,
+    /// That of the latest registration.
+    pub nonce: AtomicU64,
 }
 
 impl Lease {
     /// It does not hold yet. The clock must go on while the process is stopped, and outlive it.
     pub fn new(clock: impl Fn() -> Duration + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { clock: Box::new(clock), term: 0.into(), until: 0.into(), changed: Notify::new() })
+        let (term, until, changed, nonce) = Default::default();
+        Arc::new(Self { clock: Box::new(clock), term, until, changed, nonce })
     }
 
     pub fn now(&self) -> Duration {

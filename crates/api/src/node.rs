@@ -123,6 +123,8 @@ pub struct Instance {
     pub had_completed: bool,
     /// It takes no requests until `carry_on`: it was adopted, fenced, or left paused by a capture.
     pub is_waiting: bool,
+    /// That of the wake that made it, unless an older server did.
+    pub generation: Option<i64>,
 }
 
 /// What a node knows of an actor that its record does not.

@@ -1,6 +1,7 @@
 //! Keeping a node's lease.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use hibernal_api::cluster::Terms;
@@ -18,8 +19,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub trait Lessor: Sync {
-    /// Renews that epoch, or with none registers.
-    fn ask(&self, epoch: Option<i64>) -> impl Future<Output = Result<Terms, Status>> + Send;
+    /// Renews that epoch, or with none registers under the nonce.
+    fn ask(&self, epoch: Option<i64>, nonce: u64) -> impl Future<Output = Result<Terms, Status>> + Send;
 
     /// Asks another replica from now on. This one may be the only one that has lost the database.
     fn move_on(&self);
@@ -31,7 +32,10 @@ pub async fn keep(lease: &Lease, lessor: &impl Lessor) -> Infallible {
     loop {
         let asked = lease.now();
         let patience = if epoch.is_some() { period.max(LEAST_RENEW_TIMEOUT) } else { REGISTER_TIMEOUT };
-        let answer = timeout(patience, lessor.ask(epoch)).await;
+        if epoch.is_none() {
+            lease.nonce.store(fastrand::u64(1..), SeqCst);
+        }
+        let answer = timeout(patience, lessor.ask(epoch, lease.nonce.load(SeqCst))).await;
         match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("the control plane is not answering")))
         {
             Ok(terms) => {
@@ -85,7 +89,7 @@ mod tests {
     }
 
     impl Lessor for Control {
-        async fn ask(&self, epoch: Option<i64>) -> Result<Terms, Status> {
+        async fn ask(&self, epoch: Option<i64>, _: u64) -> Result<Terms, Status> {
             sleep(Duration::from_millis(500)).await;
             if self.0.lock().is_silent {
                 return std::future::pending().await;

@@ -23,6 +23,7 @@ pub use link::{Link, was_not_sent};
 pub use listener::{Caller, Door, Doors, serve};
 pub use peer::{Peer, Role};
 
+#[allow(clippy::large_enum_variant, reason = "generated")]
 pub mod proto {
     tonic::include_proto!("hibernal.cluster.v1");
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use futures::future::ready;
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
-use hibernal_api::cluster::NodeDialer;
+use hibernal_api::cluster::{NodeDialer, Registration};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::*;
 use hibernal_api::volumes::VolumeHost;
@@ -44,7 +44,9 @@ impl Dialer {
 }
 
 impl NodeDialer for Dialer {
-    fn node(&self, worker: &str, address: &str, fence: i64) -> Arc<dyn Node> {
+    fn node(&self, registration: &Registration, fence: i64) -> Arc<dyn Node> {
+        let worker = registration.worker.metadata.as_ref().map_or("", |metadata| &metadata.name);
+        let (address, nonce) = (registration.address.as_str(), registration.nonce);
         let (mut links, now) = (self.links.lock(), Instant::now());
         let key = (worker.to_owned(), address.to_owned());
         if !links.contains_key(&key) {
@@ -54,7 +56,7 @@ impl NodeDialer for Dialer {
             (Link::to_peer(&self.identity, &Peer { role: Role::Node, name: worker.into() }, address), now)
         });
         *used = now;
-        Arc::new(Remote { worker: worker.into(), link: link.clone(), fence })
+        Arc::new(Remote { worker: worker.into(), link: link.clone(), fence, nonce })
     }
 }
 
@@ -63,6 +65,7 @@ struct Remote {
     worker: Arc<str>,
     link: Link,
     fence: i64,
+    nonce: u64,
 }
 
 struct Conversation {
@@ -112,9 +115,10 @@ impl Remote {
         self.ask(question).await.map(drop)
     }
 
-    /// For what lets an instance run.
+    /// For what lets an instance run. The knock makes a node that is cut off a refusal, and not a doubt.
     async fn in_term(&self, question: Question) -> Result<Question> {
-        Ok(Question { term: self.ask_quickly(About::GetTerm(()).into()).await?.term, ..question })
+        self.ask_quickly(About::Knock(()).into()).await?;
+        Ok(Question { nonce: self.nonce, ..question })
     }
 
     async fn begin(&self, first: Question, rest: stream::BoxStream<'static, About>) -> Result<Conversation> {

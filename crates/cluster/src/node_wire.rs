@@ -230,6 +230,7 @@ impl From<Instance> for proto::Instance {
             exit_code: it.exit_code,
             had_completed: it.had_completed,
             is_waiting: it.is_waiting,
+            generation: it.generation,
         }
     }
 }
@@ -248,6 +249,7 @@ impl TryFrom<proto::Instance> for Instance {
             exit_code: it.exit_code,
             had_completed: it.had_completed,
             is_waiting: it.is_waiting,
+            generation: it.generation,
         })
     }
 }

@@ -126,7 +126,7 @@ fn is_disowned(status: &Status) -> bool {
 }
 
 impl Lessor for Worker {
-    async fn ask(&self, epoch: Option<i64>) -> Result<Terms> {
+    async fn ask(&self, epoch: Option<i64>, nonce: u64) -> Result<Terms> {
         let load = Some(self.node.load());
         let terms = match epoch {
             Some(epoch) => self.client().renew(RenewRequest { epoch, load }).await?,
@@ -135,7 +135,7 @@ impl Lessor for Worker {
                 return std::future::pending().await;
             }
             None => {
-                let registration = Some(self.registration.clone());
+                let registration = Some(Registration { nonce, ..self.registration.clone() });
                 self.client().register(RegisterRequest { registration, load }).await?
             }
         };

@@ -100,7 +100,7 @@ impl Control {
 
     async fn build(self: &Arc<Self>, uid: &str, build: &Build) -> Result<()> {
         let name = templates::golden_name(&self.template(uid).await?);
-        let _lock = match self.locks.take(&lifecycle::key(&name)?, Taker::Sweep).await {
+        let lock = match self.locks.take(&lifecycle::key(&name)?, Taker::Sweep).await {
             // Another replica is at it.
             Err(busy) if busy.code() == Code::Aborted => return Ok(()),
             lock => lock?,
@@ -112,6 +112,9 @@ impl Control {
         self.remove_golden_actor(&name).await?;
         self.remove_golden_tag(&template).await?;
         let built = self.make_golden(&template, build).await;
+        if !lock.is_held() || self.template(uid).await?.state() != TemplateState::Building {
+            return Err(Status::aborted("another replica may have taken it over"));
+        }
         if built.is_err() {
             self.cool(uid).await;
         }
@@ -232,7 +235,7 @@ impl Control {
             })
             .await?;
         loop {
-            match self.wake(actor, template, Origin::GoldenBuild, build.cancel.clone()).await {
+            match self.wake(actor, template, Origin::GoldenBuild, None, build.cancel.clone()).await {
                 Err(full) if full.code() == Code::ResourceExhausted => {
                     build.enter(&format!("waiting: {}", full.message()));
                     build.unless_cancelled(tokio::time::sleep(PATIENCE)).await?;

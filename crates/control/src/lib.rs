@@ -27,8 +27,8 @@ mod launch;
 mod lifecycle;
 mod locks;
 mod logs;
-mod oracle;
 mod members;
+mod oracle;
 mod paging;
 mod policies;
 mod quotas;
@@ -132,7 +132,7 @@ impl Control {
             wakes: Default::default(),
             stopped: CancellationToken::new(),
             config,
-            locks: Locks::new(store.clone()),
+            locks: Locks::new(store.clone(), lease.is_some()),
             store,
             fleet: fleet::Fleet::new(nodes),
             builds: Mutex::default(),

@@ -8,16 +8,20 @@ use std::time::Duration;
 use hibernal_api::names::ActorKey;
 use hibernal_api::weak_map::WeakMap;
 use hibernal_store::{Claim, Store};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tonic::Status;
 
 use crate::errors::{OnRecord, Result};
 
 const CALL_WAITS: Duration = Duration::from_secs(10);
+/// PostgreSQL's sessions share room for about 6,400 locks, and none can work once it is full. Turns do not
+/// count, since they and locks wait for each other.
+const MOST_SHARED_LOCKS: usize = 1500;
 
 pub struct Lock {
-    _claim: Claim,
+    claim: Claim,
+    _place: Option<OwnedSemaphorePermit>,
     _record: OwnedMutexGuard<()>,
     _caller: Option<OwnedMutexGuard<()>>,
     _slot: Arc<Slot>,
@@ -49,11 +53,20 @@ pub struct Locks {
     store: Store,
     actors: WeakMap<ActorKey, Slot>,
     turns: WeakMap<String, Mutex<()>>,
+    places: Option<Arc<Semaphore>>,
+}
+
+impl Lock {
+    /// False if another replica may have it too.
+    pub fn is_held(&self) -> bool {
+        self.claim.is_held()
+    }
 }
 
 impl Locks {
-    pub fn new(store: Store) -> Self {
-        Self { store, actors: WeakMap::default(), turns: WeakMap::default() }
+    pub fn new(store: Store, is_shared: bool) -> Self {
+        let places = is_shared.then(|| Arc::new(Semaphore::new(MOST_SHARED_LOCKS)));
+        Self { store, actors: WeakMap::default(), turns: WeakMap::default(), places }
     }
 
     pub async fn take(&self, actor: &ActorKey, taker: Taker) -> Result<Lock> {
@@ -68,6 +81,10 @@ impl Locks {
             Taker::Sweep => slot.record.clone().try_lock_owned().map_err(|_| busy())?,
             _ => slot.record.clone().lock_owned().await,
         };
+        let place = match &self.places {
+            Some(places) => places.clone().acquire_owned().await.ok(),
+            None => None,
+        };
         let name = format!("actor/{actor}");
         let claim = match taker {
             Taker::Sweep => self.store.try_claim(&name).await.transpose(),
@@ -75,7 +92,8 @@ impl Locks {
             Taker::Waiter | Taker::Housekeeping => Some(self.store.claim(&name).await),
         };
         Ok(Lock {
-            _claim: claim.ok_or_else(busy)?.or_internal()?,
+            claim: claim.ok_or_else(busy)?.or_internal()?,
+            _place: place,
             _record: record,
             _caller: caller,
             _slot: slot,

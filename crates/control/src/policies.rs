@@ -145,6 +145,13 @@ impl Control {
         if actor.due().is_none_or(|due| due > SystemTime::now()) {
             return Ok(());
         }
+        if actor.should_run && actor.state() == ActorState::Suspended {
+            // The write puts the next try off.
+            self.revise(&actor, |_| ()).await?;
+            drop(lock);
+            let _ = self.lock_awake(&key.to_ref(), Taker::Housekeeping).await;
+            return Ok(());
+        }
         if !actor.will_recover() {
             tracing::info!("deleting actor {key}, as its policy says");
             return self.remove_actor(&actor).await.map(|_| self.collector.hurry());

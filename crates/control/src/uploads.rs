@@ -67,7 +67,7 @@ impl Control {
         Ok(())
     }
 
-    async fn upload(&self, snapshot: &Snapshot) -> Result<()> {
+    pub(crate) async fn upload(&self, snapshot: &Snapshot) -> Result<()> {
         self.node_at(&snapshot.worker, 0).await?.upload(&self.unlock(snapshot).await?).await
     }
 

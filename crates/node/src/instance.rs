@@ -116,6 +116,7 @@ impl Running {
             holds: self.notebook.holds(),
             exit_code: self.sandbox.exit_code().or_else(|| self.notebook.read(|note| note.exit_code)),
             had_completed: self.had_completed.load(Ordering::Relaxed),
+            generation: self.notebook.read(|note| note.generation),
             is_waiting: self.fence.is_up()
                 || (self.notebook.read(|note| note.is_held)
                     || (!self.entrance.is_open() && self.meter.lock().frozen_since.is_none())),

@@ -39,6 +39,7 @@ pub struct Note {
     pub trust_bundles: Vec<BundleFile>,
     /// Its job's. A guest that was paused for the suspend that follows cannot tell it again.
     pub exit_code: Option<i32>,
+    pub generation: Option<i64>,
     #[serde(default)]
     pub fails_over: bool,
 }

@@ -102,6 +102,7 @@ impl LocalNode {
             took: None,
             is_held: false,
             exit_code: None,
+            generation: Some(request.introduction.generation),
             fails_over: request.fails_over,
             holds: Default::default(),
             trust_bundles: trust::bundle_files(&template.definition),

@@ -13,6 +13,7 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_mins(5);
 /// A crash this long after the last starts the back-off again.
 const HEALTHY: Duration = Duration::from_mins(10);
+const WAKE_AGAIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, PartialEq, Message)]
 pub struct ActorRecord {
@@ -50,6 +51,9 @@ pub struct ActorRecord {
     /// The last few workers that it ran on, which hold its logs.
     #[prost(string, repeated, tag = "13")]
     pub visited: Vec<String>,
+    /// It was stopped to be moved, and is woken until that works.
+    #[prost(bool, tag = "22")]
+    pub should_run: bool,
     #[prost(message, repeated, tag = "20")]
     pub volumes: Vec<Volume>,
     /// The worker that they are, or may be, attached to.
@@ -118,10 +122,12 @@ impl ActorRecord {
         self.crashes_in_a_row = if is_recent { self.crashes_in_a_row.saturating_add(1) } else { 0 };
     }
 
-    /// When it is to be recovered, or else deleted.
+    /// When it is to be recovered, woken, or else deleted.
     pub fn due(&self) -> Option<SystemTime> {
         let delay = if self.will_recover() {
             LONGEST_BACK_OFF.min(FIRST_BACK_OFF * 2u32.saturating_pow(self.crashes_in_a_row))
+        } else if self.should_run && self.state() == ActorState::Suspended {
+            WAKE_AGAIN
         } else {
             let is_at_rest = matches!(self.state(), ActorState::Suspended | ActorState::Crashed);
             self.policy().delete().filter(|_| is_at_rest)?
@@ -142,12 +148,15 @@ impl Record for ActorRecord {
     metadata_at!(actor.metadata);
 
     fn columns(&self) -> Vec<Option<String>> {
+        // A deletion can wait long for a node, and must not keep others' alarms behind it.
+        let alarm =
+            self.next_alarm().and_then(ate::Alarm::due).filter(|_| self.state() != ActorState::Deleting);
         vec![
             Some(self.state().as_str_name().into()),
             Some(self.template_uid.clone()),
             self.worker().cloned(),
             self.snapshots().iter().rfind(|snapshot| !snapshot.is_durable()).map(|it| it.worker.clone()),
-            self.due().into_iter().chain(self.next_alarm().and_then(ate::Alarm::due)).min().map(sortable),
+            self.due().into_iter().chain(alarm).min().map(sortable),
             Some(self.launch_key.clone()).filter(|key| !key.is_empty()),
             Some(self.volumes_on.clone()).filter(|worker| !worker.is_empty() && self.worker().is_none()),
         ]

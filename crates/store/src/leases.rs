@@ -55,8 +55,10 @@ impl Store {
         self.write(sql!(text, worker, epoch)).await
     }
 
-    pub async fn drop_lease(&self, worker: &str) -> Result<(), Error> {
-        self.write(sql!("DELETE FROM leases WHERE worker = $1", worker)).await.map(drop)
+    /// Unless the worker with that uid has gone, and the lease may be its successor's.
+    pub async fn drop_lease(&self, uid: &str) -> Result<(), Error> {
+        let text = "DELETE FROM leases WHERE worker IN (SELECT name FROM workers WHERE uid = $1)";
+        self.write(sql!(text, uid)).await.map(drop)
     }
 
     pub async fn lease(&self, worker: &str) -> Result<Option<Lease>, Error> {

@@ -259,7 +259,7 @@ impl Options {
             }),
             ..Default::default()
         };
-        Registration { worker, address: calls.to_string(), relay: relay.to_string() }
+        Registration { worker, address: calls.to_string(), relay: relay.to_string(), nonce: 0 }
     }
 }
 

@@ -31,7 +31,7 @@ impl Server {
                 let _listening = listen_for_call_off(rest, cancel.clone());
                 let request = wake.into_request(needed(first.actor)?, cancel.clone())?;
                 let _turn = self.turns.take(&request.actor, first.fence, Purpose::Wake(cancel)).await?;
-                self.check_term(first.term)?;
+                self.check_nonce(first.nonce)?;
                 if self.leaving.is_cancelled() {
                     return Err(Status::resource_exhausted("the worker is leaving"));
                 }

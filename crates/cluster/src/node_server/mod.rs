@@ -89,7 +89,7 @@ impl node_server::Node for Server {
 impl Server {
     async fn let_in(&self, request: &Request<Question>) -> Result<Span> {
         Peer::calling(request, &[Role::Control])?;
-        if request.get_ref().about == Some(About::GetTerm(())) {
+        if request.get_ref().about == Some(About::Knock(())) {
             let _ = timeout(WAIT_FOR_LEASE, self.lease.held()).await;
         }
         let headers: &http::HeaderMap = request.metadata().as_ref();
@@ -101,8 +101,8 @@ impl Server {
         Ok(span)
     }
 
-    fn check_term(&self, term: u64) -> Result<()> {
-        if term != self.lease.term() {
+    fn check_nonce(&self, nonce: u64) -> Result<()> {
+        if nonce != self.lease.nonce.load(std::sync::atomic::Ordering::SeqCst) {
             return Err(Status::unavailable("its worker has registered again meanwhile; try again"));
         }
         Ok(())
@@ -117,7 +117,7 @@ impl Server {
             None => None,
         };
         match about {
-            About::GetTerm(()) => answer.term = self.lease.term(),
+            About::Knock(()) => {}
             About::Instance(()) => answer.instances.extend(node.instance(actor()?).await?.map(Into::into)),
             About::Instances(()) => {
                 answer.instances.extend(node.instances().await?.into_iter().map(Into::into))
@@ -139,7 +139,7 @@ impl Server {
             }
             About::Upload(it) => node.upload(&it.try_into()?).await?,
             About::CarryOn(()) => {
-                self.check_term(question.term)?;
+                self.check_nonce(question.nonce)?;
                 node.carry_on(actor()?).await?;
             }
             About::FreezePatiently(patiently) => node.freeze(actor()?, patiently).await?,

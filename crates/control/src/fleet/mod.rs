@@ -67,7 +67,8 @@ pub struct Fleet {
     reading: tokio::sync::Mutex<()>,
     /// When this replica last compared each with its records.
     tended: Mutex<HashMap<String, Instant>>,
-    draining: Mutex<HashSet<String>>,
+    /// Each with whether it is leaving.
+    draining: Mutex<HashSet<(String, bool)>>,
 }
 
 impl Member {
@@ -120,7 +121,7 @@ impl Fleet {
     pub fn node(&self, member: &Member, fence: i64) -> Arc<dyn Node> {
         match &self.nodes {
             Nodes::Own(node) => node.clone(),
-            Nodes::Cluster { dialer, .. } => dialer.node(member.name(), &member.registration.address, fence),
+            Nodes::Cluster { dialer, .. } => dialer.node(&member.registration, fence),
         }
     }
 

@@ -26,6 +26,7 @@ pub struct Candidates {
     untried: Vec<Arc<Member>>,
     /// Of all that match the selectors, in whatever state, less those that cannot run its memory.
     cpus: Vec<String>,
+    pub last_resort: Option<Arc<Member>>,
     refusals: usize,
     refusal: Status,
 }
@@ -34,6 +35,7 @@ impl Candidates {
     /// Also says whether another kind of CPU is left that might run the actor's memory.
     pub fn take(&mut self) -> Result<(Arc<Member>, bool)> {
         let member = self.untried.pop().filter(|_| self.refusals < MOST_REFUSALS);
+        let member = member.or_else(|| self.last_resort.take());
         Ok((member.ok_or_else(|| self.refusal.clone())?, self.cpus.len() > 1))
     }
 
@@ -142,6 +144,7 @@ impl Fleet {
         Candidates {
             untried: scored.into_iter().map(|(_, member)| member).collect(),
             cpus: cpus.into_iter().map(String::from).collect(),
+            last_resort: None,
             refusals: 0,
             refusal,
         }

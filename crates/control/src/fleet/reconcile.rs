@@ -126,7 +126,12 @@ impl Control {
         let mut unsent = Vec::new();
         for snapshot in pending {
             if snapshot.worker == worker || self.fleet.own().is_some() {
-                unsent.extend(self.store.objects_of(&snapshot.uuid).await.or_internal()?);
+                let objects = self.store.objects_of(&snapshot.uuid).await.or_internal()?;
+                if objects.is_empty() {
+                    // It has just given way to one that is not in the list, and may share its objects.
+                    return Ok(());
+                }
+                unsent.extend(objects);
             }
         }
         if let Err(error) = self.node_at(worker, 0).await?.keep_unsent(&unsent, grace).await {

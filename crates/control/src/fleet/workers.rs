@@ -64,7 +64,7 @@ impl Control {
 
     pub(super) async fn finish_deleting(self: &Arc<Self>, worker: &Worker) -> Result<()> {
         let name = &worker.metadata().name;
-        self.store.drop_lease(name).await.or_internal()?;
+        self.store.drop_lease(&worker.metadata().uid).await.or_internal()?;
         self.note_workers_changed().await?;
         self.settle_all_on(name).await;
         if !self.store.actors_on(name).await.or_internal()?.is_empty() {

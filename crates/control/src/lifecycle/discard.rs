@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures::future::join_all;
-use hibernal_api::ate::{ActorState, ObjectRef, SnapshotOwner};
+use hibernal_api::ate::{ActorState, ObjectRef, OnNodeLoss, SnapshotOwner};
 use hibernal_api::node::{Node, Stop};
 use hibernal_store::{ActorRecord, Record};
 use tonic::Status;
@@ -20,19 +20,17 @@ use crate::{Control, actors, history};
 impl Control {
     pub(crate) async fn revert(self: &Arc<Self>, name: &ObjectRef) -> Result<ActorRecord> {
         let (_lock, actor) = self.lock_settled(name, Taker::Call).await?;
-        match actor.state() {
-            ActorState::Suspended if !self.stranded(&actor, true).await?.is_empty() => {
-                self.finish_revert(&actor).await
-            }
+        let stranded = self.stranded(&actor, true).await?;
+        let is_suspended = actor.state() == ActorState::Suspended && stranded.is_empty();
+        match actor.snapshot().map(|it| it.owner()) {
             // A PENDING snapshot is on its way to storage already, and is not dropped.
-            ActorState::Suspended
-                if actor.snapshot().is_some_and(|it| it.owner() == SnapshotOwner::Actor) =>
-            {
-                Ok(actor)
-            }
-            ActorState::Suspended => Err(wrong_state(&actor, "it has no snapshot of its own to go back to")),
+            Some(SnapshotOwner::Actor) if is_suspended => Ok(actor),
+            _ if is_suspended => Err(wrong_state(&actor, "it has no snapshot of its own to go back to")),
             _ => {
-                let reverting = self.revise(&actor, |it| it.status_mut().set_state(ActorState::Reverting));
+                let reverting = self.revise(&actor, |actor| {
+                    actor.status_mut().set_state(ActorState::Reverting);
+                    actor.status_mut().snapshots.retain(|snapshot| !stranded.contains(&snapshot.uuid));
+                });
                 self.finish_revert(&reverting.await?).await
             }
         }
@@ -50,6 +48,12 @@ impl Control {
                 "generation {generation} is not kept; the actor has {kept:?}"
             )));
         };
+        if self.stranded(&actor, true).await?.contains(&chosen.uuid) {
+            return Err(Status::failed_precondition(format!(
+                "generation {generation} was only on worker {}, which is out of reach",
+                chosen.worker
+            )));
+        }
         let (old, new) =
             (self.template(&actor.template_uid).await?, self.template(&chosen.actor_template_uid).await?);
         let reverting = self.revise(&actor, |actor| {
@@ -65,7 +69,7 @@ impl Control {
 
     pub(crate) async fn finish_revert(&self, actor: &ActorRecord) -> Result<ActorRecord> {
         self.end_instance(actor, Stop::Discard).await?;
-        let stranded = self.stranded(actor, true).await?;
+        let stranded = self.stranded(actor, actor.policy().on_node_loss() == OnNodeLoss::FailOver).await?;
         let reverted = self.revise(actor, |actor| go_back(actor, &stranded)).await?;
         let own = reverted.snapshot().map(|snapshot| format!("snapshot {}", snapshot.generation));
         self.tell(actor, &format!("will wake from {}", own.as_deref().unwrap_or("its template"))).await;

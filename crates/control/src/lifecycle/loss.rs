@@ -5,9 +5,9 @@ use std::time::SystemTime;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use hibernal_api::ate::{ActorCrash, ActorState, CrashReason, ObjectRef, OnNodeLoss};
+use hibernal_api::ate::{ActorCrash, ActorState, CrashReason, ObjectRef, OnNodeLoss, Snapshot, Worker};
 use hibernal_store::{ActorRecord, Record};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{id, leave_worker};
 use crate::Control;
@@ -29,19 +29,24 @@ impl Control {
                 ActorCrash { message: why.into(), crash_time, reason: reason.into(), ..Default::default() };
             return self.record_crash(actor, crash).await;
         }
-        let stranded = self.stranded(actor, true).await?;
+        let (stranded, was_wanted) =
+            (self.stranded(actor, true).await?, actor.state() != ActorState::Suspending);
         let failed_over = self.revise(actor, |actor| {
             go_back(actor, &stranded);
             actor.status_mut().recoveries += 1;
+            // Unless it was being suspended for its own sake.
+            actor.should_run |= was_wanted;
         });
         let failed_over = failed_over.await?;
         tracing::warn!("actor {} fails over: {why}", id(actor)?.key);
-        self.operations.spawn(self.clone().wake_unasked(actor.reference()));
+        if failed_over.should_run {
+            self.operations.spawn(self.clone().wake_unasked(actor.reference()));
+        }
         Ok(failed_over)
     }
 
     fn wake_unasked(self: Arc<Self>, name: ObjectRef) -> BoxFuture<'static, ()> {
-        // If it fails, the next request tries again.
+        // If it fails, it comes due.
         async move { _ = self.lock_awake(&name, Taker::Housekeeping).await }.boxed()
     }
 
@@ -64,8 +69,16 @@ impl Control {
     pub(crate) async fn stranded(&self, actor: &ActorRecord, or_lost: bool) -> Result<Vec<String>> {
         let mut stranded = Vec::new();
         for snapshot in actor.snapshots().iter().filter(|snapshot| !snapshot.is_durable()) {
-            let holder = self.member(&snapshot.worker).await?;
-            if holder.is_none_or(|holder| or_lost && holder.standing == Standing::Lost) {
+            let is_stranded = match self.member(&snapshot.worker).await? {
+                None => true,
+                Some(holder) if holder.standing == Standing::Lost => or_lost,
+                // A namesake of the worker that was deleted, perhaps with its disk.
+                Some(holder) if is_younger(&holder.worker, snapshot) => {
+                    self.upload(snapshot).await.is_err_and(|error| error.code() == Code::FailedPrecondition)
+                }
+                Some(_) => false,
+            };
+            if is_stranded {
                 stranded.push(snapshot.uuid.clone());
             }
         }
@@ -80,4 +93,10 @@ pub(super) fn go_back(actor: &mut ActorRecord, stranded: &[String]) {
     actor.status_mut().crash = None;
     // The gap tells the guest that its memory has run before.
     actor.status_mut().wake_generation += 1;
+}
+
+fn is_younger(worker: &Worker, snapshot: &Snapshot) -> bool {
+    let times = [worker.metadata().create_time, snapshot.create_time];
+    let [joined, taken] = times.map(|time| time.map(|time| (time.seconds, time.nanos)));
+    joined > taken
 }

@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use hibernal_api::ate::{ActorCrash, ActorState, Completion, ObjectRef, Snapshot};
 use hibernal_api::names::ActorKey;
-use hibernal_api::node::{ActorId, Stop};
+use hibernal_api::node::{ActorId, Instance, Stop};
 use hibernal_store::{ActorRecord, Record};
 use hibernal_telemetry::metrics::METRICS;
 use tonic::Status;
@@ -72,6 +72,7 @@ impl Control {
         METRICS.crashes.inc();
         let crashed = self.revise(actor, |actor| {
             leave_worker(actor, ActorState::Crashed);
+            actor.should_run = false;
             actor.count_crash(SystemTime::now());
             actor.status_mut().crash = Some(crash);
         });
@@ -97,6 +98,11 @@ pub fn key(name: &ObjectRef) -> Result<ActorKey> {
 
 pub fn id(actor: &ActorRecord) -> Result<ActorId> {
     Ok(ActorId { key: key(&actor.reference())?, uid: actor.metadata().uid.clone() })
+}
+
+/// One that an earlier wake left has older memory than the actor's snapshot.
+fn is_of_wake(instance: &Instance, generation: i64) -> bool {
+    instance.generation.is_none_or(|its| its == generation)
 }
 
 fn note_completion(actor: &mut ActorRecord, exit_code: Option<i32>) {

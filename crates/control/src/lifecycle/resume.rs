@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 use tracing::{Instrument, info_span};
 
-use super::{id, leave_worker, note_completion};
+use super::{id, is_of_wake, leave_worker, note_completion};
 use crate::errors::{self, Result, wrong_state};
 use crate::fleet::Member;
 use crate::locks::{Lock, Taker};
@@ -47,7 +47,7 @@ impl Control {
             }
             let template = self.template_of(&actor).await?;
             if template.state() != TemplateState::Building || actor.snapshot().is_some() {
-                return Ok((lock, self.resume(actor, &template).await?, true));
+                return Ok((lock, self.resume(actor, &template, None).await?, true));
             }
             // Without the lock, so that the actor can be deleted meanwhile.
             drop(lock);
@@ -56,18 +56,21 @@ impl Control {
         }
     }
 
-    /// For a suspended actor.
+    /// For a suspended actor. It goes to `last_resort` if no other worker will have it.
     pub(crate) async fn resume(
         self: &Arc<Self>,
         actor: ActorRecord,
         template: &TemplateRecord,
+        last_resort: Option<Arc<Member>>,
     ) -> Result<ActorRecord> {
         let actor = self.within_reach(actor).await?;
         let origin = match actor.snapshot().filter(|snapshot| !template.is_golden(snapshot)) {
             Some(own) => Origin::Snapshot(self.unlock(own).await?, self.ceiling(own, template).await?),
             None => Origin::Template,
         };
-        self.wake(actor, template, origin, self.stopping.clone()).await
+        // A cluster's actors outlive a replica, so it finishes their wakes before it stops.
+        let cancel = self.fleet.own().map_or_else(CancellationToken::new, |_| self.stopping.clone());
+        self.wake(actor, template, origin, last_resort, cancel).await
     }
 
     /// On the best worker that will have it.
@@ -77,10 +80,12 @@ impl Control {
         mut actor: ActorRecord,
         template: &TemplateRecord,
         origin: Origin,
+        last_resort: Option<Arc<Member>>,
         cancel: CancellationToken,
     ) -> Result<ActorRecord> {
         let (mut candidates, for_node) =
             tokio::try_join!(self.place(&actor, template), self.for_node(template))?;
+        candidates.last_resort = last_resort;
         loop {
             let berth = self.next_berth(&mut candidates, &actor).await?;
             let (member, has_other_cpus) = (berth.member.clone(), berth.has_other_cpus);
@@ -109,7 +114,9 @@ impl Control {
             };
             let outcome = match woken {
                 Err(WakeError::Unanswered(failure)) => match node.instance(&id(&actor)?).await {
-                    Ok(found) => found.ok_or(WakeError::Refused(failure)),
+                    Ok(found) => {
+                        found.filter(|it| is_of_wake(it, generation)).ok_or(WakeError::Refused(failure))
+                    }
                     Err(_) => Err(WakeError::Unanswered(failure)),
                 },
                 outcome => outcome,
@@ -183,7 +190,7 @@ impl Control {
         member: &Member,
     ) -> Result<ActorRecord> {
         let running = self.revise(actor, |actor| {
-            actor.resources = Some(instance.resources);
+            (actor.resources, actor.should_run) = (Some(instance.resources), false);
             actor.status_mut().completion.take_if(|_| !instance.had_completed);
             note_completion(actor, instance.exit_code.filter(|_| instance.had_completed));
             let status = actor.status_mut();

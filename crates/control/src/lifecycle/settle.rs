@@ -5,9 +5,9 @@ use std::sync::Arc;
 use hibernal_api::ate::ActorState::{Deleting, Resuming, Reverting, Running, Suspended, Suspending};
 use hibernal_api::ate::{CrashReason, SuspendOptions};
 use hibernal_api::node::Instance;
-use hibernal_store::ActorRecord;
+use hibernal_store::{ActorRecord, Record};
 
-use super::{id, leave_worker};
+use super::{id, is_of_wake, leave_worker};
 use crate::errors::Result;
 use crate::{Control, actors, fleet};
 
@@ -30,7 +30,10 @@ impl Control {
         let Some(member) = self.member(worker).await?.filter(|member| !member.has_fenced(&actor)) else {
             return self.lose(&actor, CrashReason::NodeLost, &format!("its worker {worker} was lost")).await;
         };
-        let running = match (actor.state(), self.host(&actor).await?.instance(&id).await?) {
+        let found = self.host(&actor).await?.instance(&id).await?;
+        let found =
+            found.filter(|it| actor.state() != Resuming || is_of_wake(it, actor.wake_generation() + 1));
+        let running = match (actor.state(), found) {
             (_, Some(Instance { crash: Some(crash), .. })) => return self.record_crash(&actor, crash).await,
             (Resuming, None) => {
                 let unwind = |actor: &mut ActorRecord| leave_worker(actor, Suspended);
@@ -52,7 +55,7 @@ impl Control {
                 self.revise(&actor, renew).await?
             }
         };
-        let node = self.host(&running).await?;
+        let node = self.fleet.node(&member, running.metadata().version);
         node.introduce(&id, &actors::introduction(&running, running.wake_generation())).await?;
         node.carry_on(&id).await.map(|()| running)
     }

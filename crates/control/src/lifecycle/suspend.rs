@@ -39,6 +39,9 @@ impl Control {
             drop(lock);
             (lock, actor, _) = self.lock_awake(&actor.reference(), taker).await?;
         }
+        if actor.should_run {
+            actor = self.revise(&actor, |actor| actor.should_run = false).await?;
+        }
         let suspended = match actor.state() {
             ActorState::Running => self.save_and_stop(&actor, options).await?,
             ActorState::Suspended if options.mode() == DurabilityMode::Synchronous => {
@@ -117,7 +120,11 @@ impl Control {
         if actor.state() != ActorState::Suspending {
             return Err(wrong_state(&actor, "try again"));
         }
-        let running = self.revise(&actor, |it| it.status_mut().set_state(ActorState::Running)).await;
+        let go_on = |actor: &mut ActorRecord| {
+            actor.status_mut().set_state(ActorState::Running);
+            actor.should_run = false;
+        };
+        let running = self.revise(&actor, go_on).await;
         // One machine's database is in no doubt, and its disk may be full.
         if running.is_ok() || self.fleet.own().is_some() {
             self.host(running.as_ref().unwrap_or(&actor)).await?.carry_on(&id(&actor)?).await?;

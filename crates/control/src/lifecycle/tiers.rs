@@ -21,8 +21,7 @@ impl Control {
             (_, Tier::Frozen, _) => return Err(wrong_state(&actor, "only a running actor can be frozen")),
             (ActorState::Suspended, _, None) => {}
             (ActorState::Suspended, _, Some(snapshot)) => {
-                let golden =
-                    self.unlock_golden(&*self.template_of(&actor).await?).await?;
+                let golden = self.unlock_golden(&*self.template_of(&actor).await?).await?;
                 if let Some(member) = self.member(fleet::home(&actor)).await? {
                     let (node, snapshot) = (self.fleet.node(&member, 0), self.unlock(snapshot).await?);
                     node.evict(&id(&actor)?, &snapshot, golden.as_ref(), tier).await?;

@@ -93,6 +93,13 @@ impl Control {
             }
             None => self.spend_join_token(&join_token, role, &name, &key, holder.is_some()).await?,
         }
+        // The machine that had the name may still be running its actors.
+        let is_replacement = role == MemberRole::Node && member.pod_uid.is_empty();
+        if is_replacement && self.member(&name).await?.is_some() {
+            return Err(Status::failed_precondition(format!(
+                "worker {name} still exists; once its machine is off, run `hibernal delete worker {name}`"
+            )));
+        }
         if let Some(replaced) = &holder {
             self.delete(replaced).await?;
             self.members.epoch.end();

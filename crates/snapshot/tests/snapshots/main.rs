@@ -6,6 +6,7 @@ mod changes;
 mod hostile;
 mod inline;
 mod listing;
+mod moving;
 mod node;
 mod overlay;
 mod round_trip;

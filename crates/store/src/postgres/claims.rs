@@ -14,8 +14,6 @@ use tokio::time::{sleep, timeout};
 use super::pool::{END_IF_SILENT, HEARTBEAT, Pool, SHORT_WAIT, closed, within, without_nul};
 use crate::{Error, Store};
 
-/// All sessions share a table with room for about 6,400 locks by default, and none can work once it is full.
-const MOST_HELD: usize = 1500;
 const ASKED_AT_ONCE: usize = 512;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -46,7 +44,7 @@ impl Drop for Held {
 }
 
 impl Store {
-    /// `None` if another process has it, or this one has as many claims as it may.
+    /// `None` if another process has it.
     pub async fn try_claim(&self, name: &str) -> Result<Option<Claim>, Error> {
         let Some(postgres) = self.postgres() else { return Ok(Some(Claim(None))) };
         let (answer, answered) = oneshot::channel();
@@ -108,9 +106,6 @@ impl Keeper {
                 Ask::Release(id) => {
                     let held = self.held.remove(&id).filter(|(_, stands)| stands.load(Ordering::Relaxed));
                     releases.extend(held.map(|(name, _)| name));
-                }
-                Ask::Take(_, answer) if self.held.len() + takes.len() >= MOST_HELD => {
-                    drop(answer.send(Ok(None)));
                 }
                 Ask::Take(name, answer) => {
                     takes.push(name);

@@ -32,7 +32,10 @@ async fn a_lease_is_renewed_until_it_is_revoked_or_outdone(place: Place) {
     let anew =
         Lease { epoch: 3, has_expired: false, is_revoked: false, report: vec![], load: vec![], ..revoked };
     assert_eq!(store.lease("w").await.unwrap(), Some(anew));
-    store.drop_lease("w").await.unwrap();
+    let worker = create(&store, named::<hibernal_api::ate::Worker>("", "w")).await.unwrap();
+    store.drop_lease("the uid of an earlier w").await.unwrap();
+    assert!(store.lease("w").await.unwrap().is_some());
+    store.drop_lease(&worker.metadata().uid).await.unwrap();
     assert_eq!(store.lease("w").await.unwrap(), None);
 }
 

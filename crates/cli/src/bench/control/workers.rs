@@ -49,7 +49,8 @@ pub fn run_replica(options: ReplicaOptions) -> anyhow::Result<()> {
 struct Fleet(HashMap<String, Arc<Worker>>);
 
 impl NodeDialer for Fleet {
-    fn node(&self, worker: &str, _address: &str, _fence: i64) -> Arc<dyn Node> {
+    fn node(&self, registration: &Registration, _fence: i64) -> Arc<dyn Node> {
+        let worker = registration.worker.metadata.as_ref().map_or("", |metadata| &metadata.name);
         self.0.get(worker).cloned().unwrap_or_default()
     }
 }
@@ -150,6 +151,7 @@ impl Node for Worker {
             exit_code: None,
             had_completed: false,
             is_waiting: false,
+            generation: None,
         };
         self.0.lock().insert(instance.actor.uid.clone(), instance.clone());
         Ok(instance)
