@@ -11,14 +11,23 @@ from rig.api import ate, refused
 from rig.atespace import Atespace
 from rig.cluster import Cluster
 from rig.leases import FAIL_OVER, SHORT_LEASE, move_expiry
+from rig.relay import Relay
 from rig.snapshots import is_stored
 from rig.waiting import until
 
 
 @pytest.fixture(scope="module")
-def server(site):
+def uplink(site):
+    """The first node's own way to the bucket."""
+    with contextlib.closing(Relay(site.seaweedfs.address, site.network.address)) as relay:
+        yield relay
+
+
+@pytest.fixture(scope="module")
+def server(site, uplink):
     impatient = {"node_flags": [*SHORT_LEASE["node_flags"], "--parked-request-budget", "1s"]}
     with Cluster(site, nodes=2, **SHORT_LEASE | impatient) as cluster:
+        cluster.nodes[0].env |= site.seaweedfs.env(uplink.url)
         cluster.start()
         yield cluster
 
@@ -115,7 +124,9 @@ def test_requests_to_a_running_actor_cause_no_query(server, space, template):
         server.query("SELECT pg_reload_conf()")
 
 
-def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(server, template, witness):
+def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(
+    server, template, witness, uplink
+):
     space, (node, other) = Atespace(server), server.nodes
     moving, pending_moving = (space.actor(template, policy=FAIL_OVER) for _ in range(2))
     waiting, pending = (space.actor(template) for _ in range(2))
@@ -126,10 +137,10 @@ def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(serv
             assert actor.count() == 2
     with refused("FAILED_PRECONDITION", "still has its lease"):
         server.api.DeleteWorker(worker=node.ref)
-    with server.store.outage():
-        for actor in (pending_moving, pending):
-            assert not is_stored(actor.suspend().actor.status.snapshots[-1])
-        node.cut_off(*server.controls)
+    uplink.fault = "cut"
+    for actor in (pending_moving, pending):
+        assert not is_stored(actor.suspend().actor.status.snapshots[-1])
+    node.cut_off(*server.controls)
 
     # Each that may goes back to what is in storage.
     assert witness.wait_for(moving, away_from=node).node == other.address
@@ -151,6 +162,7 @@ def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(serv
     # A new machine gets its name only once it is known to be dead, and does not pass for it.
     node.destroy()
     node.heal()
+    uplink.fault = None
     node.token_file.write_text(server.join_token("node", "--name", node.name))
     assert f"hibernal delete worker {node.name}" in node.refusal()
     server.api.DeleteWorker(worker=node.ref)
