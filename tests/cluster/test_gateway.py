@@ -5,6 +5,8 @@ import hashlib
 import random
 import signal
 import socket
+import subprocess
+from datetime import timedelta
 from http.client import HTTPResponse
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ from rig.browser import trusting
 from rig.certificates import Authority
 from rig.e2b import Default
 from rig.egress import Agent, bearer, http, store_secret
+from rig.paths import BINARY
 from rig.waiting import PATIENCE, until
 
 MEMBER = "spiffe://hibernal.internal"
@@ -181,6 +184,19 @@ def test_a_relay_serves_only_gateways_and_nodes(cluster, app, own_ca, tmp_path):
     assert [answer(leaf) for leaf in refused_ones] == [None] * 5
 
 
+def test_a_relay_takes_no_request_on_an_open_connection_once_its_certificate_ends(cluster, app, own_ca):
+    def answer():
+        reply = exchange(stream, "GET", "/readyz", routing(app) | {"hibernal-hops": "1"})
+        return reply.status, b"has expired" in reply.read()
+
+    node = cluster.node_of(app)
+    tls = trusting(cluster.ca, own_ca.issue(f"{MEMBER}/gateway/a", life=timedelta(seconds=4)))
+    tls.check_hostname = False
+    with dial(node, 8445, tls) as stream:
+        assert answer() == (200, False)
+        until(lambda: answer() == (503, True), "the certificate's end", interval=0.2)
+
+
 def test_a_gateways_certificate_opens_nothing_on_the_users_side_of_the_api(cluster, own_ca):
     api = client(cluster, leaf=own_ca.issue(f"{MEMBER}/gateway/a"))
     with api.channel, refused("UNAUTHENTICATED"):
@@ -234,6 +250,25 @@ def test_e2b_and_events_work_across_gateways(cluster):
         assert "data: hello" in events.iter_lines()
     default.empty()
     cluster.api.DeleteAtespace(atespace={"name": default.name})
+
+
+def test_sandboxes_tokens_change_with_the_installations_on_a_gateway_that_runs_on(new_cluster):
+    def read(token):
+        headers = {"e2b-sandbox-id": made["sandboxID"], "x-access-token": token}
+        return it.get("/files", params={"path": "/etc/passwd"}, headers=headers).status_code
+
+    cluster = new_cluster()
+    Default(cluster, "static")
+    with cluster.gateway_client(headers={}) as it:
+        made = it.post("/sandboxes", headers={"x-api-key": cluster.token}, json={"templateID": "base"}).json()
+        assert read(made["envdAccessToken"]) == 200
+        (file := cluster.credentials / "token").unlink()
+        subprocess.run([BINARY, "init", cluster.credentials], check=True, capture_output=True)
+        cluster.token = file.read_text().strip()
+        cluster.controls[0].restart()
+        until(lambda: read(made["envdAccessToken"]) == 401, "the old token to end")
+        now = it.get(f"/sandboxes/{made['sandboxID']}", headers={"x-api-key": cluster.token}).json()
+        assert read(now["envdAccessToken"]) == 200
 
 
 def test_the_console_calls_the_api_as_its_user(cluster, space):

@@ -20,7 +20,10 @@ from rig.release import CONFIGS, ROLES, SYSTEM, TEAM, WORKERS, Release, eventual
 from rig.snapshots import is_stored
 
 MAIN = "ate.dev/worker-pool=main"
-RESOURCES = {"limits": {"cpu": "4", "memory": "2Gi"}, "requests": {"cpu": "10m", "memory": "16Mi"}}
+RESOURCES = {
+    "limits": {"cpu": "4", "memory": "2Gi", "ephemeral-storage": "8Gi"},
+    "requests": {"cpu": "10m", "memory": "16Mi", "ephemeral-storage": "0"},
+}
 PROTECTION = ["sandboxconfig.ate.dev/workerpool-protection"]
 IS_DEFAULT = {"sandboxconfig.ate.dev/is-class-default": "true"}
 TEXT = {"capture_output": True, "text": True, "check": False}
@@ -286,6 +289,7 @@ def test_a_pool_yields_workers_that_run_an_actor(release, kubernetes, resident):
         assert worker.labels == {"zone": "a", "ate.dev/worker-pool": "main"}
         assert (worker.status.capacity.cpu_millicores, worker.status.capacity.memory_bytes) == (4000, 2 << 30)
         assert pod["metadata"]["labels"]["owner"] == "tests"
+        assert "--disk=$(DISK)" in pod["spec"]["containers"][0]["args"]
     assert resident.sh("echo $kept") == "memory"
 
     assert sandboxes_within(resident.status.worker_assignment.worker_pod_uid)

@@ -150,7 +150,8 @@ def test_drivers_and_classes_are_found_in_kubernetes(kubernetes, account, server
         kubernetes.delete(f"{classes}/{storage}")
         with refused("FAILED_PRECONDITION", f"StorageClass {storage} does not exist"):
             actor_of(space, template)
-        actor.sh("echo written >/data/file")
+        with kubernetes.paused():
+            actor.sh("echo written >/data/file")
         volume = volume_of(actor, driver)
         assert (volume.order.parameters, (volume.directory / "file").read_text()) == (
             {"tier": "gold"},

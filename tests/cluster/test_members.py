@@ -131,7 +131,12 @@ def test_a_token_admits_one_member_of_its_role_and_a_lost_reply_can_be_asked_for
         join(one, name, key, join_token=token + "0")
     with refused("INVALID_ARGUMENT", "--name"):
         join(one, "../control/a", key, join_token=token)
-    for api_name in ("api.ate-system.svc", "*.ATE-system.svc"):
+    for api_name in (
+        "api.ate-system.svc",
+        "*.ATE-system.svc",
+        "idp.ate-system.svc",
+        "operator.ate-system.svc",
+    ):
         with refused("PERMISSION_DENIED", "no gateway may have"):
             join(one, name, key, "gateway", server_names=[api_name])
     with refused("INVALID_ARGUMENT", "P-256"):
@@ -144,6 +149,15 @@ def test_a_token_admits_one_member_of_its_role_and_a_lost_reply_can_be_asked_for
     assert given == [server.site.network.address, f"spiffe://hibernal.internal/node/{name}"]
     with refused("UNAUTHENTICATED", "has been used"):
         join(other, unique("node"), new_key(), join_token=token)
+    with refused("PERMISSION_DENIED", "--worker-pod-uid"):
+        inner(one, pem).Register(registration={"worker": {"metadata": {"name": name}, "worker_pod_uid": "a"}})
+
+
+def test_a_gateway_is_not_given_the_apis_address(server, one):
+    asked = {"server_names": [one.address, "a.test"], "join_token": server.join_token("gateway")}
+    pem = join(one, unique("gateway"), new_key(), "gateway", **asked)
+    given = set(map(str, alternative_names(x509.load_pem_x509_certificate(pem))))
+    assert given & {one.address, "a.test"} == {"a.test"}
 
 
 def test_of_many_uses_of_a_token_at_once_one_wins(server):

@@ -8,6 +8,8 @@ from rig.internet import NODE
 from rig.waiting import until
 
 PRIVATE = ["10.20.0.1", "10.21.0.1", "172.16.0.1", "192.168.0.1", "100.64.0.1", "198.18.0.1", "240.0.0.1"]
+# A Service on GKE.
+PRIVATE += ["34.118.224.1"]
 ON_NODE = ["127.0.0.9", NODE]
 # After the link-local ones come Alibaba's and Azure's metadata addresses.
 NEVER = ["169.254.169.254", "169.254.170.2", "100.100.100.200", "168.63.129.16"]

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use tonic::Status;
@@ -67,6 +67,12 @@ impl Certified {
             .filter(|uri| uri.starts_with("spiffe://") && uris.next().is_none())
             .map(|uri| Self(uri.into()))
     }
+}
+
+/// When the first certificate of a chain ends.
+pub fn expiry_of(chain: Option<&[impl AsRef<[u8]>]>) -> Option<SystemTime> {
+    let (_, leaf) = x509_parser::parse_x509_certificate(chain?.first()?.as_ref()).ok()?;
+    Some(SystemTime::UNIX_EPOCH + Duration::from_secs(leaf.validity().not_after.timestamp().try_into().ok()?))
 }
 
 #[derive(Clone, Copy)]

@@ -87,7 +87,10 @@ pub trait Router: Send + Sync + 'static {
 /// What ends the answers that gateways and nodes remember.
 pub struct Epochs {
     pub access: Epoch,
-    pub actors: Epoch,
+    /// Ends when an actor is deleted, and its links with it.
+    pub links: Epoch,
+    /// Ends when a port stops being public.
+    pub ports: Epoch,
     pub rules: Epoch,
     pub credentials: Epoch,
 }

@@ -16,6 +16,7 @@ use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 
 use crate::authority::of_member;
+use crate::link::FOR_USER;
 use crate::listener::call;
 use crate::proto::members_server::{self, MembersServer};
 use crate::proto::{JoinRequest, JoinResponse};
@@ -33,8 +34,8 @@ pub struct Admission {
     pub lifetime: Duration,
     /// In every gateway's certificate, besides those that it asks for.
     pub gateway_names: Vec<String>,
-    /// What clients check for the API, which no gateway may pass for.
-    pub api_name: &'static str,
+    /// What clients check for the API and the like, which no member may pass for.
+    pub reserved_names: Vec<String>,
     pub reviewer: Option<Arc<dyn TokenReviewer>>,
     /// Whose Pods may join, and as what.
     pub accounts: Vec<(Role, Account)>,
@@ -76,7 +77,7 @@ impl Admission {
         Door::new(
             identity.server_config_with(&[Role::Node, Role::Gateway], false),
             move |mut request, caller| {
-                let (roll, routes, users, caller) =
+                let (roll, routes, users, mut caller) =
                     (roll.clone(), routes.clone(), users.clone(), caller.clone());
                 let answer = async move {
                     if let Some(pass) = &caller.pass {
@@ -85,7 +86,10 @@ impl Admission {
                             Err(refusal) => return refusal.into_http(),
                         }
                     }
-                    if request.uri().path().starts_with(PACKAGE) {
+                    if request.headers().contains_key(FOR_USER) {
+                        caller.certified = None;
+                        (users.answer)(request, &caller).await
+                    } else if request.uri().path().starts_with(PACKAGE) {
                         request.extensions_mut().insert(caller.address);
                         call(&routes, request).await
                     } else {
@@ -112,22 +116,27 @@ impl Admission {
     fn server_names(
         &self,
         role: Role,
-        asked: Vec<String>,
+        mut asked: Vec<String>,
         from: Option<SocketAddr>,
     ) -> Result<Vec<String>, Status> {
-        let from = from.map(|address| address.ip().to_canonical().to_string());
+        let reserved = |name: &String| self.reserved_names.iter().find(|it| covers(name, it));
+        let from = from.map(|it| it.ip().to_canonical().to_string()).filter(|it| reserved(it).is_none());
         if role != Role::Gateway {
             // For whoever scrapes its metrics.
             return Ok(from.into_iter().collect());
         }
+        let is_address = |name: &String| name.parse::<std::net::IpAddr>().is_ok();
+        // It asks for the address that it listens on, which it may share with control.
+        asked.retain(|name| !is_address(name) || reserved(name).is_none());
         let is_fit = |name: &&String| {
-            name.parse::<std::net::IpAddr>().is_ok()
-                || is_host_name(&name.trim_start_matches("*.").to_ascii_lowercase())
+            is_address(name) || is_host_name(&name.trim_start_matches("*.").to_ascii_lowercase())
         };
         if let Some(unfit) = asked.iter().find(|name| !is_fit(name)) {
             return Err(Status::invalid_argument(format!("--tls-name {unfit:?} is no host name or address")));
-        } else if asked.iter().any(|name| covers(name, self.api_name)) {
-            return Err(Status::permission_denied(format!("no gateway may have the name {}", self.api_name)));
+        } else if let Some(name) = asked.iter().find_map(reserved) {
+            return Err(Status::permission_denied(format!(
+                "no gateway may have the name {name}, which is the control plane's"
+            )));
         } else if asked.len() > MOST_SERVER_NAMES {
             return Err(Status::invalid_argument(format!("a gateway can have {MOST_SERVER_NAMES} names")));
         }
@@ -187,9 +196,12 @@ fn covers(pattern: &str, host: &str) -> bool {
     wildcard.as_deref().into_iter().chain([host]).any(|name| name.eq_ignore_ascii_case(pattern))
 }
 
-/// A node that joined with a service account's token is that token's Pod, and no other.
+/// A node that joined with a service account's token is that token's Pod, and no other. Any other is none.
 pub(crate) fn bind_to_pod(worker: &mut Worker, member: Option<Member>) -> Result<(), Status> {
-    let Some(member) = member.filter(|member| !member.pod.is_empty()) else { return Ok(()) };
+    let Some(member) = member.filter(|member| !member.pod.is_empty()) else {
+        let refusal = || Status::permission_denied("--worker-pod-uid needs its service account's token");
+        return worker.worker_pod_uid.is_empty().then_some(()).ok_or_else(refusal);
+    };
     for (flag, claimed, proved) in [
         ("--worker-namespace", &mut worker.worker_namespace, member.pod_namespace),
         ("--worker-pod", &mut worker.worker_pod, member.pod),

@@ -14,7 +14,7 @@ use futures::future::{BoxFuture, Shared, join_all};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use http::uri::{Authority, Scheme};
-use http::{Request, Response, Uri};
+use http::{HeaderValue, Request, Response, Uri};
 use http_body_util::BodyExt;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -40,6 +40,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection can close between being chosen and being used.
 const MOST_SENDS: usize = 3;
+/// The header of a call that a gateway passes on.
+pub(crate) const FOR_USER: &str = "hibernal-for-user";
 
 /// Clones share the connection, which runs on the runtime that made the link.
 #[derive(Clone)]
@@ -49,6 +51,7 @@ struct Inner {
     target: Target,
     tls: TlsConnector,
     identity: Option<Identity>,
+    is_for_users: bool,
     runtime: Handle,
     attempt: Mutex<Option<Attempt>>,
 }
@@ -84,23 +87,23 @@ impl Link {
     /// `address` is HOST:PORT.
     pub fn to_peer(identity: &Identity, peer: &Peer, address: &str) -> Self {
         let (trust, peer) = (identity.trust().clone(), Some(peer.clone()));
-        Self::new(Target { trust, peer, addresses: vec![address.into()] }, Some(identity))
+        Self::new(Target { trust, peer, addresses: vec![address.into()] }, Some(identity), false)
     }
 
     /// With no identity, it is good for joining alone. It also carries calls to the public API, which
     /// need a bearer token as they do anywhere.
     pub(crate) fn to_control(trust: &Trust, identity: Option<&Identity>, addresses: &[String]) -> Self {
-        Self::new(Target { trust: trust.clone(), peer: None, addresses: addresses.into() }, identity)
+        Self::new(Target { trust: trust.clone(), peer: None, addresses: addresses.into() }, identity, false)
     }
 
     /// To the same place, over a connection of its own.
     pub fn another(&self) -> Self {
-        Self::new(self.0.target.clone(), self.0.identity.as_ref())
+        Self::new(self.0.target.clone(), self.0.identity.as_ref(), self.0.is_for_users)
     }
 
-    /// The same, showing no certificate.
-    pub fn anonymous(&self) -> Self {
-        Self::new(self.0.target.clone(), None)
+    /// The same, for calls to which the member's certificate must lend no rights.
+    pub fn for_users(&self) -> Self {
+        Self::new(self.0.target.clone(), self.0.identity.as_ref(), true)
     }
 
     /// Later calls go to another replica, if one answers. For when this one has let a call time out.
@@ -112,7 +115,7 @@ impl Link {
         }
     }
 
-    fn new(target: Target, identity: Option<&Identity>) -> Self {
+    fn new(target: Target, identity: Option<&Identity>, is_for_users: bool) -> Self {
         let mut tls = match &target.peer {
             Some(peer) => target.trust.client_config(peer.role, Some(&peer.name), identity),
             None => target.trust.client_config(Role::Control, None, identity),
@@ -122,6 +125,7 @@ impl Link {
             target,
             tls: Arc::new(tls).into(),
             identity: identity.cloned(),
+            is_for_users,
             runtime: Handle::current(),
             attempt: Mutex::default(),
         }))
@@ -131,6 +135,9 @@ impl Link {
         let mut uri = std::mem::take(request.uri_mut()).into_parts();
         (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(Authority::from_static(SERVER_NAME)));
         *request.uri_mut() = Uri::from_parts(uri).map_err(|error| Status::internal(error.to_string()))?;
+        if self.0.is_for_users {
+            request.headers_mut().insert(FOR_USER, HeaderValue::from_static("1"));
+        }
         for _ in 0..MOST_SENDS {
             let mut connection = self.connection().await.map_err(|why| self.unsent(&why))?;
             match connection.sender.try_send_request(request).await {

@@ -1,9 +1,9 @@
 //! Who is at the other end of a connection between members.
 
 use std::fmt;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use hibernal_api::access::Certified;
+use hibernal_api::access::{Certified, expiry_of};
 use hibernal_api::cluster::MEMBER_ID_PREFIX;
 use hibernal_api::hibernal::MemberRole;
 use rustls::pki_types::CertificateDer;
@@ -89,7 +89,6 @@ impl Pass {
         let peer = Peer::of(chain)?;
         let (_, leaf) = x509_parser::parse_x509_certificate(chain?.first()?).ok()?;
         let uid = leaf.subject().iter_common_name().next()?.as_str().ok()?.into();
-        let expiry = Duration::from_secs(leaf.validity().not_after.timestamp().try_into().ok()?);
-        Some(Self { peer, uid, expiry: SystemTime::UNIX_EPOCH + expiry })
+        Some(Self { peer, uid, expiry: expiry_of(chain)? })
     }
 }

@@ -116,7 +116,7 @@ impl Control {
             history::prune(actor);
         });
         let updated = updated.await?;
-        self.access.actors_epoch.end();
+        self.access.note_change(&actor.actor, Some(&updated.actor));
         let [before, now] = [&actor, &updated].map(|it| introduction(it, it.wake_generation()));
         let is_news =
             (&before.labels, &before.parameters, before.policy) != (&now.labels, &now.parameters, now.policy);

@@ -29,7 +29,8 @@ impl Oracle for Api {
     fn epochs(&self) -> Epochs {
         Epochs {
             access: self.0.access.epoch.clone(),
-            actors: self.0.access.actors_epoch.clone(),
+            links: self.0.access.links_epoch.clone(),
+            ports: self.0.access.ports_epoch.clone(),
             rules: self.0.epochs.rules.clone(),
             credentials: self.0.epochs.credentials.clone(),
         }

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::Control;
 
-const EPOCHS: [&str; 5] = ["access", "actors", "rules", "credentials", "members"];
+const EPOCHS: [&str; 7] = ["access", "actors", "links", "ports", "rules", "credentials", "members"];
 /// Between announcements, so that a run of changes costs few.
 const PAUSE: Duration = Duration::from_millis(10);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
@@ -118,7 +118,15 @@ impl Control {
 
     fn epoch(&self, which: usize) -> &Epoch {
         let (access, egress) = (&self.access, &self.epochs);
-        [&access.epoch, &access.actors_epoch, &egress.rules, &egress.credentials, &self.members.epoch][which]
+        [
+            &access.epoch,
+            &access.actors_epoch,
+            &access.links_epoch,
+            &access.ports_epoch,
+            &egress.rules,
+            &egress.credentials,
+            &self.members.epoch,
+        ][which]
     }
 
     async fn report_ends(&self, which: usize) {

@@ -238,7 +238,8 @@ impl Control {
 
     /// One for each of its volumes.
     async fn drivers(&self, actor: &ActorRecord) -> Result<Vec<DriverSpec>> {
-        let known = if actor.volumes.is_empty() { Vec::new() } else { self.catalog()?.drivers().await? };
+        let wanted: Vec<_> = actor.volumes.iter().map(|volume| volume.driver.as_str()).collect();
+        let known = if wanted.is_empty() { Vec::new() } else { self.catalog()?.drivers(&wanted).await? };
         let find = |Volume { name, driver, .. }: &Volume| match known
             .iter()
             .filter(|it| it.driver_name == *driver)

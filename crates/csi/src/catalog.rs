@@ -12,7 +12,8 @@ const RESERVED: &str = "csi.storage.k8s.io/";
 pub trait Catalog: Send + Sync + 'static {
     async fn class(&self, name: &str) -> Result<Option<StorageClass>, Status>;
 
-    async fn drivers(&self) -> Result<Vec<DriverSpec>, Status>;
+    /// They may be a few seconds old, if those that are `wanted` are among them.
+    async fn drivers(&self, wanted: &[&str]) -> Result<Vec<DriverSpec>, Status>;
 }
 
 #[derive(Clone, Default, Deserialize)]

@@ -71,7 +71,7 @@ impl Catalog for CatalogFile {
         Ok(self.contents()?.classes.remove(name))
     }
 
-    async fn drivers(&self) -> Result<Vec<DriverSpec>, Status> {
+    async fn drivers(&self, _: &[&str]) -> Result<Vec<DriverSpec>, Status> {
         Ok(self.contents()?.drivers.into_values().collect())
     }
 }

@@ -68,6 +68,11 @@ impl E2b {
         })
     }
 
+    /// Tokens from another key stop counting.
+    pub fn set_key(&self, key: [u8; 32]) {
+        self.tokens.set_key(key);
+    }
+
     /// `None` for a request that is not E2B's. `welcome` is called once its credential has passed.
     pub async fn handle(
         self: &Arc<Self>,

@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD as BASE64, Engine};
 use blake3::Hash;
 use http::Method;
 use http::request::Parts;
+use parking_lot::RwLock;
 use tonic::Status;
 
 use crate::sandbox::Id;
@@ -22,11 +23,15 @@ pub enum Purpose {
     Traffic = 2,
 }
 
-pub struct Tokens([u8; 32]);
+pub struct Tokens(RwLock<[u8; 32]>);
 
 impl Tokens {
     pub fn new(key: [u8; 32]) -> Self {
-        Self(key)
+        Self(key.into())
+    }
+
+    pub fn set_key(&self, key: [u8; 32]) {
+        *self.0.write() = key;
     }
 
     pub fn issue(&self, id: Id, purpose: Purpose) -> String {
@@ -39,7 +44,7 @@ impl Tokens {
     }
 
     fn derive(&self, id: Id, purpose: Purpose) -> Hash {
-        blake3::Hasher::new_keyed(&self.0).update(id.as_bytes()).update(&[purpose as u8]).finalize()
+        blake3::Hasher::new_keyed(&self.0.read()).update(id.as_bytes()).update(&[purpose as u8]).finalize()
     }
 }
 

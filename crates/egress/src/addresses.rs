@@ -30,11 +30,11 @@ static NEVER: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
          fd20:ce::254/128 0.0.0.0/8 ::/128 224.0.0.0/4 255.255.255.255/32 ff00::/8",
     )
 });
-/// With all of IPv6 outside `PUBLIC_V6`.
+/// With all of IPv6 outside `PUBLIC_V6`. GKE takes its Services' addresses from 34.118.224.0/20.
 static PRIVATE: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
     ranges(
         "10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 172.16.0.0/12 192.0.0.0/24 192.168.0.0/16 198.18.0.0/15 \
-         240.0.0.0/4 2001::/32",
+         240.0.0.0/4 34.118.224.0/20 2001::/32",
     )
 });
 const PUBLIC_V6: IpNet = IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0x2000, 0, 0, 0, 0, 0, 0, 0)), 3);

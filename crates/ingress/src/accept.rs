@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::access::Certified;
+use hibernal_api::access::{Certified, expiry_of};
 use hibernal_proxy::{Acceptor, Socket, Threads};
 use rustls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
@@ -45,7 +45,8 @@ pub fn start_relay(
             return send_pulses(stream, &worker.thread.draining).await;
         }
         let origin = Origin::Listener { connect_only: false, is_secure: true };
-        Session::new(worker, origin, None).serve_member(stream).await;
+        let expiry = expiry_of(stream.get_ref().1.peer_certificates());
+        Session::new(worker, origin, None).serve_member(stream, expiry).await;
         Ok(())
     })
 }

@@ -102,11 +102,14 @@ impl Finder for Routes {
 
     async fn wake(&self, actor: &ActorKey) -> Result<Option<Way>, Status> {
         let known = self.known(actor);
-        // After a correction, the node may be new to this gateway.
-        if let Some(node) = &known
-            && let Ok(way) = reach(node.clone()).await
-        {
-            return Ok(Some(way));
+        let way = match &known {
+            Some(node) if node.has_retired() => self.take(actor, node.route.clone()).await.ok().flatten(),
+            // After a correction, the node may be new to this gateway.
+            Some(node) => reach(node.clone()).await.ok(),
+            None => None,
+        };
+        if way.is_some() {
+            return Ok(way);
         }
         match (self.router.route(actor).await, known) {
             (Ok(route), _) => self.take(actor, route).await,

@@ -3,13 +3,14 @@
 //! Each has a gate, as an actor has, and one connection on which it sends a *pulse* every second. The gate
 //! opens at the first. It closes when the relay says that it is leaving, or falls silent, and it is cut if
 //! the silence lasts. A leaving relay closes no connection but waits for this side to, so no request can
-//! cross its close.
+//! cross its close. The gate also closes well before either side's certificate ends, and a new one takes over.
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, SystemTime};
 
+use hibernal_api::access::expiry_of;
 use hibernal_api::cluster::Route;
 use hibernal_api::gate::{Gate, Latch, Pass};
 use hibernal_proxy::{Socket, Stream, read_ahead};
@@ -54,6 +55,8 @@ pub struct Node {
     nodes: Arc<Nodes>,
     /// Set at the first pulse, or the failure to get one.
     tried: SetOnce<()>,
+    /// Halfway to the end of the first connection's certificates. Later ones rest on no older.
+    retirement: OnceLock<SystemTime>,
 }
 
 impl Nodes {
@@ -71,7 +74,13 @@ impl Nodes {
         if known.len() == known.capacity() {
             known.retain(|_, node| node.strong_count() > 0);
         }
-        let node = Arc::new(Node { route, gate: Arc::default(), nodes: self.clone(), tried: SetOnce::new() });
+        let node = Arc::new(Node {
+            route,
+            gate: Arc::default(),
+            nodes: self.clone(),
+            tried: SetOnce::new(),
+            retirement: OnceLock::new(),
+        });
         known.insert(node.route.clone(), Arc::downgrade(&node));
         self.runtime.spawn(node.clone().watch());
         node
@@ -96,6 +105,11 @@ impl Node {
         self.admit()
     }
 
+    /// Its gate closes for no fault of the relay's.
+    pub fn has_retired(&self) -> bool {
+        self.retirement.get().is_some_and(|time| *time <= SystemTime::now())
+    }
+
     /// After a failure, the routes to it are in doubt.
     pub async fn dial(&self) -> io::Result<Stream> {
         self.connect(None).await.inspect_err(|error| {
@@ -107,10 +121,17 @@ impl Node {
     async fn connect(&self, protocol: Option<&[u8]>) -> io::Result<Stream> {
         let (mut tls, name) = (self.nodes.toward)(&self.route.worker);
         tls.alpn_protocols = protocol.into_iter().map(Vec::from).collect();
+        let own = tls.client_auth_cert_resolver.resolve(&[], &[]);
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.route.relay)).await??;
         stream.set_nodelay(true)?;
         let handshake = TlsConnector::from(Arc::new(tls)).connect(name, read_ahead(Socket::new(stream)));
-        Ok(Stream::Tls(Box::new(timeout(HANDSHAKE_TIMEOUT, handshake).await??)))
+        let stream = Box::new(timeout(HANDSHAKE_TIMEOUT, handshake).await??);
+        let chains = [own.as_ref().map(|own| &own.cert[..]), stream.get_ref().1.peer_certificates()];
+        if let Some(end) = chains.into_iter().filter_map(expiry_of).min() {
+            let now = SystemTime::now();
+            self.retirement.get_or_init(|| now + end.duration_since(now).unwrap_or_default() / 2);
+        }
+        Ok(Stream::Tls(stream))
     }
 
     async fn open(&self) -> io::Result<Stream> {
@@ -138,7 +159,7 @@ impl Node {
                         timeout(LOSS_AFTER - DOUBT_AFTER, pulses.read_u8()).await??
                     }
                 };
-                if pulse != STAYING {
+                if pulse != STAYING || node.upgrade().is_some_and(|node| node.has_retired()) {
                     gate.close();
                 }
             }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
+use std::time::SystemTime;
 
 use hibernal_api::access::Certified;
 use hibernal_api::hosts::{ENTER_PATH, Target, is_console};
@@ -71,9 +72,16 @@ impl Session {
         self.worker.thread.serve(stream, deadline, |busy, request| self.clone().answer(busy, request)).await;
     }
 
-    /// Serves a member, which has let its requests in and counted them.
-    pub async fn serve_member(self: Rc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let answer = async |session: Rc<Self>, busy, request: Request<Incoming>| {
+    /// Serves a member, which has let its requests in and counted them, until its certificate's `expiry`.
+    pub async fn serve_member(
+        self: Rc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        expiry: Option<SystemTime>,
+    ) {
+        let answer = move |session: Rc<Self>, busy, request: Request<Incoming>| async move {
+            if expiry.is_some_and(|expiry| expiry < SystemTime::now()) {
+                return Refusal::unavailable("the certificate of a cluster's member has expired").reply();
+            }
             let (mut head, body) = request.into_parts();
             let body = Upload::new(body, head.version);
             session.relay(busy, &mut head, body).await.unwrap_or_else(Refusal::reply)

@@ -71,6 +71,10 @@ pub struct Config {
     pub runsc: PathBuf,
     /// Where CSI drivers mount volumes. Absolute, and this node's alone.
     pub volume_dir: PathBuf,
+    /// Its sandboxes end with it, and nodes of which that is true too have directories beside `volume_dir`.
+    pub has_neighbours: bool,
+    /// The part of the disk that is its own.
+    pub disk: Option<u64>,
     pub images: hibernal_image::Options,
     pub egress: Arc<hibernal_egress::Egress>,
     /// A command that runs [`serve_view`] on the arguments that are added to it.
@@ -142,6 +146,10 @@ impl LocalNode {
         node.watcher.spawn(node.clone().tell_of_chores());
         node.watcher
             .spawn(node.closing.clone().run_until_cancelled_owned(node.clone().keep_sweeping_volumes()));
+        if config.has_neighbours {
+            let sweeping = volumes::neighbours::keep_sweeping(&config.volume_dir)?;
+            node.watcher.spawn(node.closing.clone().run_until_cancelled_owned(sweeping));
+        }
         Ok(node)
     }
 

@@ -48,7 +48,7 @@ impl Machine {
     pub fn open(config: &Config) -> Result<Self> {
         let dir = &config.data_dir;
         let disk = rustix::fs::statvfs(dir)?;
-        let disk_share = disk.f_blocks * disk.f_frsize / CACHE_SHARE;
+        let disk_share = config.disk.unwrap_or(disk.f_blocks * disk.f_frsize) / CACHE_SHARE;
         hibernal_sandbox::create_private_dir(&dir.join(crate::IMAGES_DIR))?;
         Ok(Self {
             runtimes: Runtimes::install(dir.join(crate::RUNTIMES_DIR), &config.runsc)?,

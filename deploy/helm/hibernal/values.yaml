@@ -33,6 +33,7 @@ access:
   # RBAC subjects, such as {kind: Group, name: platform}, for whom `kubectl ate` acts as a global owner.
   admins: []
   # Those who may reach the API through Kubernetes, with a token of their own.
+  # They can forward a port to any Pod in this namespace, so run nothing else in it.
   users: []
   # More user ids that are always global owners, such as system:serviceaccount:apps:backend.
   owners: []
@@ -89,3 +90,5 @@ pool:
   template:
     resources:
       limits: {cpu: "2", memory: 8Gi}
+      # Each of a worker's two caches takes up to an eighth.
+      requests: {ephemeral-storage: 12Gi}

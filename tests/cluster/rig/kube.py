@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import ssl
 import subprocess
 from pathlib import Path
@@ -84,7 +85,7 @@ class Kubernetes:
             --enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement
             --allow-privileged --enable-priority-and-fairness=false
         """
-        server = self.spawn("kube-apiserver", *flags.split())
+        server = self._server = self.spawn("kube-apiserver", *flags.split())
 
         def is_ready():
             assert server.poll() is None, (self.directory / "kube-apiserver.log").read_text()
@@ -97,6 +98,14 @@ class Kubernetes:
             self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
         for file in (CHART / "crds").iterdir():
             until(lambda file=file: self.get(f"/apis/ate.dev/v1/{file.stem}"), file.stem)
+
+    @contextlib.contextmanager
+    def paused(self):
+        self._server.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._server.send_signal(signal.SIGCONT)
 
     def spawn(self, name, *flags):
         """Runs one of Kubernetes' programs on its host, until `close`."""

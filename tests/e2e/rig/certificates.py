@@ -39,12 +39,12 @@ class Authority:
         key = serialization.load_pem_private_key((server.data_dir / "ca.key").read_bytes(), None)
         return cls(directory, existing=(certificate, key))
 
-    def issue(self, *names, expired=False):
+    def issue(self, *names, expired=False, life=DAY):
         """A certificate for servers and clients alike. Each name is a host, an IP address or a URI."""
         key = ec.generate_private_key(ec.SECP256R1())
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         certificate = (
-            _unsigned(_named("Test leaf"), self.certificate.subject, key, -DAY if expired else DAY)
+            _unsigned(_named("Test leaf"), self.certificate.subject, key, -DAY if expired else life)
             .add_extension(x509.SubjectAlternativeName([_alternative(name) for name in names]), False)
             .add_extension(x509.ExtendedKeyUsage(uses), False)
             .sign(self.key, hashes.SHA256())

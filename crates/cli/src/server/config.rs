@@ -148,6 +148,8 @@ pub fn node_config(
         egress,
         view_server: super::view_server,
         lease: None,
+        disk: None,
+        has_neighbours: false,
         memory: None,
         max_actors: options.max_actors.into(),
         pool_memory: options.pool_memory,

@@ -167,13 +167,14 @@ async fn start(
     let endpoint = Endpoint::new(Api::clone(&api)).await;
     let nodes = options.node_account.iter().map(|account| (Role::Node, account.clone()));
     let gateways = options.gateway_account.iter().map(|account| (Role::Gateway, account.clone()));
-    let gateway_host = options.gateway_url.as_ref().and_then(http::Uri::host);
+    let gateway_host =
+        options.gateway_url.as_ref().and_then(http::Uri::host).map(|host| host.trim_matches(['[', ']']));
     let admission = Admission {
         authority: credentials.authority.clone(),
         roll: api.clone(),
         lifetime: options.certificate_lifetime,
-        gateway_names: gateway_host.map(|host| host.trim_matches(['[', ']']).into()).into_iter().collect(),
-        api_name: tls::API_NAME,
+        gateway_names: gateway_host.map(String::from).into_iter().collect(),
+        reserved_names: reserved_names(options, gateway_host),
         reviewer: kubernetes.map(|lookups| Arc::new(lookups) as Arc<dyn TokenReviewer>),
         accounts: nodes.chain(gateways).collect(),
     };
@@ -183,6 +184,21 @@ async fn start(
     let users = grpc::for_users(&tls, endpoint.clone());
     let doors = Doors { members: Some(admission.door(&identity, routes, users.clone())), users: Some(users) };
     Ok(Started { api: Api::clone(&api), endpoint, doors, stop })
+}
+
+/// With no `--gateway-url`, gateways are reached at the API's own host.
+fn reserved_names(options: &ReplicaOptions, gateway_host: Option<&str>) -> Vec<String> {
+    let is_in_domain = |name: &str| {
+        let parent = name.split_once('.').map(|(_, parent)| parent);
+        options.tls.domain.as_deref().is_some_and(|domain| name == domain || parent == Some(domain))
+    };
+    let is_shared = |name: &str| {
+        gateway_host.is_none_or(|host| host.eq_ignore_ascii_case(name))
+            || is_in_domain(name)
+            || tls::NAMES.contains(&name)
+    };
+    let own = options.tls.tls_name.iter().map(String::as_str).chain(options.control.access.issuer.host());
+    own.filter(|name| !is_shared(name)).chain([tls::API_NAME, tls::OPERATOR_NAME]).map(String::from).collect()
 }
 
 /// It may be starting at the same time.

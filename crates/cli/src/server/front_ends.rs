@@ -20,7 +20,7 @@ use tracing::Instrument;
 
 pub struct FrontEnds {
     pub console: Arc<Console>,
-    e2b: Arc<E2b>,
+    pub e2b: Arc<E2b>,
     /// With the gateway's own rights.
     channel: Channel,
 }

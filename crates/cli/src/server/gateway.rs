@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use hibernal_api::client::Channel;
 use hibernal_cluster::Role;
 use hibernal_cluster::edge::{Edge, Settings};
+use hibernal_e2b::E2b;
 use hibernal_ingress::Gateway;
 use tonic::Code;
 
@@ -73,9 +75,9 @@ async fn serve(options: &Options) -> Result<()> {
         (if url.scheme_str() == Some("http") { "http" } else { "https" }, url.port_u16())
     });
     let (e2b, console) = front_end_configs(&options.gateway, &options.tls, reached_by, e2b_key);
-    // Users' calls have a connection with no certificate, so the gateway's can lend them nothing.
     let front_ends =
-        FrontEnds::new(Channel::new(link.anonymous()), Channel::new(link.another()), e2b, console);
+        FrontEnds::new(Channel::new(link.for_users()), Channel::new(link.another()), e2b, console);
+    tokio::spawn(follow_key(edge.clone(), front_ends.e2b.clone()));
     let config = front_ends.added_to(ingress_config(&options.requests, options.tls.domain.clone()));
     if let Some(socket) = metrics {
         scrape::serve(socket, &identity, edge.clone())?;
@@ -91,6 +93,18 @@ async fn serve(options: &Options) -> Result<()> {
     front_ends.console.stop();
     gateway.shutdown(options.requests.drain_timeout).await;
     Ok(())
+}
+
+/// The key comes from the installation's token, which a replica reads at its start.
+async fn follow_key(edge: Arc<Edge>, e2b: Arc<E2b>) {
+    let mut seen = 0;
+    loop {
+        seen = edge.reconnections().ended(seen).await;
+        match settings(&edge).await {
+            Ok(settings) => e2b.set_key(settings.e2b_key),
+            Err(error) => tracing::warn!("{error}"),
+        }
+    }
 }
 
 /// A gateway that has just started remembers nothing, so it is of no use until the control plane answers.

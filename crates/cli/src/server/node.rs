@@ -57,6 +57,9 @@ pub struct Options {
     /// The memory that it offers, which other flags then take for the machine's [default: the machine's]
     #[arg(long, value_name = "QUANTITY", value_parser = memory)]
     memory: Option<u64>,
+    /// Its share of the disk, from which its caches' default sizes come [default: all of it]
+    #[arg(long, value_name = "QUANTITY", value_parser = super::options::bytes)]
+    disk: Option<u64>,
     /// The runsc to use on amd64 or arm64, which is downloaded unless it is the one that is installed
     #[arg(long, value_name = "ARCH,SHA256,URL")]
     gvisor: Vec<Asset>,
@@ -131,6 +134,8 @@ pub fn run(options: Options) -> Result<()> {
         let config = hibernal_node::Config {
             lease: Some(lease.clone()),
             memory: options.memory,
+            disk: options.disk,
+            has_neighbours: options.in_container && options.node.volume_dir.is_some(),
             ..node_config(&options.node, &options.requests, &dir, runsc, egress.clone())
         };
         let (mut signals, leaving) = (Signals::new()?, CancellationToken::new());

@@ -24,7 +24,6 @@ use super::process::{self, Signals, bind, for_tokio};
 use super::tls;
 
 const API_NAME: &str = "api.ate-system.svc";
-const OWN_NAME: &str = "operator.ate-system.svc";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -115,7 +114,7 @@ fn metrics_door(pools: Arc<Pools>, credentials: &Credentials) -> Result<Door> {
     let tls = rustls::ServerConfig::builder_with_provider(hibernal_cluster::identity::provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_cert_resolver(tls::fixed(&credentials.for_server(vec![OWN_NAME.into()])?)?);
+        .with_cert_resolver(tls::fixed(&credentials.for_server(vec![super::tls::OPERATOR_NAME.into()])?)?);
     Ok(Door::new(tls, move |request, _| {
         let header = request.headers().get(AUTHORIZATION).and_then(|it| it.to_str().ok());
         let token = header.and_then(|it| it.strip_prefix("Bearer ")).map(String::from);

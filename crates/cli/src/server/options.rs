@@ -88,7 +88,7 @@ pub struct NodeOptions {
     /// Where CSI drivers mount external volumes; they must see it at the same path [default: DIR/volumes]
     #[arg(long, value_name = "PATH", value_parser = |path: &str| std::path::absolute(path))]
     pub volume_dir: Option<PathBuf>,
-    /// A label for the worker; with none, it matches every selector
+    /// A label for the worker; with none, that of `up` matches every selector, and a node matches none
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
     pub worker_label: Vec<(String, String)>,
     /// The most actors that may run at once

@@ -17,8 +17,9 @@ use super::config::dialable;
 use super::security::TlsOptions;
 
 pub const API_NAME: &str = "api.ate-system.svc";
+pub const OPERATOR_NAME: &str = "operator.ate-system.svc";
 /// Agent Substrate's clients check the first two, whatever address they dial.
-const NAMES: [&str; 6] = [
+pub const NAMES: [&str; 6] = [
     API_NAME,
     "atenet-router.ate-system.svc",
     "localhost",

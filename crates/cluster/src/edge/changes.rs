@@ -26,8 +26,8 @@ const NOBODY: u64 = 0;
 pub struct Changes {
     /// For tokens and certificates.
     pub access: Epoch,
-    /// For links and public ports, which rest on their actors too.
-    pub doors: Epoch,
+    pub links: Epoch,
+    pub ports: Epoch,
     pub rules: Epoch,
     pub credentials: Epoch,
     /// Ends whenever the stream begins anew, since a change may have been missed.
@@ -82,8 +82,9 @@ impl Changes {
                     self.replica.store(notice.replica, Ordering::SeqCst);
                     moved = self.answered_by_another.notified().boxed();
                 }
-                Topic::Access => [&self.access, &self.doors].into_iter().for_each(Epoch::end),
-                Topic::Actors => self.doors.end(),
+                Topic::Access => [&self.access, &self.links].into_iter().for_each(Epoch::end),
+                Topic::Links => self.links.end(),
+                Topic::Ports => self.ports.end(),
                 Topic::Rules => self.rules.end(),
                 Topic::Credentials => self.credentials.end(),
             }

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use hibernal_api::access::{Admission, Proof, Warden};
 use hibernal_api::ate::{CredentialHeader, EgressRule};
-use hibernal_api::cached::Valid;
+use hibernal_api::cached::{Epoch, Valid};
 use hibernal_api::cluster::{Route, Router};
 use hibernal_api::egress::{Authority, Certificate};
 use hibernal_api::names::ActorKey;
@@ -15,6 +15,7 @@ use hibernal_api::node::ActorId;
 use hibernal_telemetry::traces;
 use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Status};
@@ -40,6 +41,8 @@ const MOVING_PERIOD: Duration = Duration::from_secs(5);
 const MAX_RULING_BYTES: usize = 32 << 20;
 /// Above any token that an issuer makes.
 const MAX_PROOF_BYTES: usize = 16 << 10;
+/// Strangers choose what is asked, and must not take the database's connections from the leases.
+const ADMISSIONS_AT_ONCE: usize = 8;
 
 /// Each kind of ruling has its own memory, so that a flood of one cannot push out another.
 pub struct Edge {
@@ -60,6 +63,7 @@ pub struct Settings {
 struct Replica {
     link: Link,
     next_move: Mutex<Instant>,
+    admitting: Semaphore,
 }
 
 impl Edge {
@@ -67,7 +71,11 @@ impl Edge {
     pub fn start(link: Link) -> Arc<Self> {
         let changes = Arc::new(Changes::default());
         tokio::spawn(changes.clone().follow(link.clone()));
-        let replica = Arc::new(Replica { link, next_move: Instant::now().into() });
+        let replica = Arc::new(Replica {
+            link,
+            next_move: Instant::now().into(),
+            admitting: Semaphore::new(ADMISSIONS_AT_ONCE),
+        });
         let memory = |most, leeway| {
             let (replica, heard) = (replica.clone(), changes.clone());
             let ask = move |inquiry| replica.clone().inquire(inquiry, heard.clone()).boxed();
@@ -89,6 +97,11 @@ impl Edge {
         Ok(Settings { e2b_key, url: given.url.parse().ok() })
     }
 
+    /// Ends whenever this member turns to another replica, or to one that has restarted.
+    pub fn reconnections(&self) -> &Epoch {
+        &self.changes.stream
+    }
+
     /// Whether the proof is that of somebody who may read metrics.
     pub async fn admit_viewer(&self, proof: Proof<'_>) -> Result<(), Status> {
         let inquiry = about(About::Viewer(shown(proof)?));
@@ -105,7 +118,11 @@ impl Edge {
                 (entry.name, entry.port) = (actor.name.to_string(), port.into());
             }
         }
-        let epoch = if is_user { &self.changes.access } else { &self.changes.doors };
+        let epoch = match proof {
+            Proof::Bearer(_) | Proof::Certificate(_) => &self.changes.access,
+            Proof::Link(_) => &self.changes.links,
+            Proof::Nothing => &self.changes.ports,
+        };
         let (_, validity) = self.admissions.get(&about(About::Entry(entry)), epoch).await?;
         let link_expiry = validity.expiry().filter(|_| matches!(proof, Proof::Link(_)));
         Ok(Admission { validity, link_expiry, is_public: matches!(proof, Proof::Nothing) })
@@ -125,7 +142,14 @@ impl Replica {
     async fn inquire(self: Arc<Self>, inquiry: Inquiry, changes: Arc<Changes>) -> Result<Ruling, Status> {
         let is_credential = matches!(inquiry.about, Some(About::Credential(_)));
         let longest = if is_credential { CREDENTIAL_TIMEOUT } else { INQUIRY_TIMEOUT };
-        let outcome = within(longest, self.client().inquire(inquiry)).await;
+        let call = async {
+            let _turn = match inquiry.about {
+                Some(About::Entry(_) | About::Viewer(_)) => Some(self.admitting.acquire().await),
+                _ => None,
+            };
+            self.client().inquire(inquiry).await
+        };
+        let outcome = within(longest, call).await;
         match outcome {
             Ok(ruling) => {
                 changes.ruled_by(ruling.replica);

@@ -266,7 +266,7 @@ mod tests {
     async fn a_ruling_outlasts_an_outage_but_not_a_change() {
         let rig = Rig::remembering(Ruling::default()).await;
         assert_eq!(rig.get_while(Code::Unavailable).await, Code::Ok);
-        rig.changes.doors.end();
+        rig.changes.links.end();
         rig.changes.stream.end();
         assert_eq!(rig.get_while(Code::Internal).await, Code::Ok);
         rig.changes.access.end();

@@ -80,10 +80,10 @@ impl Edge for Service {
         &self,
         request: Request<()>,
     ) -> Result<Response<Self::WatchChangesStream>, Status> {
-        let Epochs { access, actors, rules, credentials } = self.oracle.epochs();
+        let Epochs { access, links, ports, rules, credentials } = self.oracle.epochs();
         let mut topics = vec![ends(Topic::Access, access)];
         match Peer::calling(&request, MEMBERS)?.role {
-            Role::Gateway => topics.push(ends(Topic::Actors, actors)),
+            Role::Gateway => topics.extend([ends(Topic::Links, links), ends(Topic::Ports, ports)]),
             _ => topics.extend([ends(Topic::Rules, rules), ends(Topic::Credentials, credentials)]),
         }
         let replica = self.replica;

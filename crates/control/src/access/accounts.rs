@@ -4,21 +4,16 @@ use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use serde::Deserialize;
-use tokio::sync::Semaphore;
 use tonic::Status;
 
 use super::Caller;
 use crate::errors::Result;
-
-/// Strangers can show made-up tokens, and must not make us flood the API server.
-const MOST_REVIEWS: usize = 8;
 
 /// Gives a valid token's user.
 type Review = dyn Fn(String) -> BoxFuture<'static, Result<String>> + Send + Sync;
 
 pub struct ServiceAccounts {
     review: Box<Review>,
-    turns: Semaphore,
 }
 
 #[derive(Deserialize)]
@@ -29,14 +24,13 @@ struct Claims {
 
 impl ServiceAccounts {
     pub fn new(review: Box<Review>) -> Self {
-        Self { review, turns: Semaphore::new(MOST_REVIEWS) }
+        Self { review }
     }
 
     /// `refusal` stands for a token that does not claim to be one.
     pub(super) async fn verify(&self, jwt: &str, refusal: Status) -> Result<(Caller, Option<SystemTime>)> {
         let claims = jsonwebtoken::dangerous::insecure_decode::<Claims>(jwt).map(|it| it.claims);
         let claims = claims.ok().filter(|it| it.sub.starts_with("system:serviceaccount:")).ok_or(refusal)?;
-        let _turn = self.turns.acquire().await;
         let user = (self.review)(jwt.into()).await?;
         Ok((Caller::Oidc(user.into()), Some(SystemTime::UNIX_EPOCH + Duration::from_secs(claims.exp.into()))))
     }

@@ -13,6 +13,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use hibernal_api::access::Proof;
+use hibernal_api::ate::Actor;
 use hibernal_api::cached::{BRIEFLY, Cached, Epoch, Valid};
 use hibernal_api::cluster::MEMBER_ID_PREFIX;
 use hibernal_api::names::ActorKey;
@@ -69,6 +70,9 @@ pub struct Access {
     pub epoch: Epoch,
     /// Ends when an actor is made, updated or deleted.
     pub actors_epoch: Epoch,
+    /// These two are for gateways. They keep no refusal, so they hear only of changes that shut someone out.
+    pub links_epoch: Epoch,
+    pub ports_epoch: Epoch,
     /// By their hashes.
     bearers: Cached<[u8; 32], Caller>,
     roles: Cached<String, Arc<roles::Members>>,
@@ -82,10 +86,23 @@ impl Access {
         Self {
             epoch: Epoch::default(),
             actors_epoch: Epoch::default(),
+            links_epoch: Epoch::default(),
+            ports_epoch: Epoch::default(),
             bearers: Cached::new(MOST_REMEMBERED),
             roles: Cached::new(MOST_REMEMBERED),
             memberships: Cached::new(1),
             doors: Cached::new(MOST_REMEMBERED),
+        }
+    }
+
+    /// Call it after an actor's update, or with `None` its deletion, is stored.
+    pub fn note_change(&self, before: &Actor, now: Option<&Actor>) {
+        self.actors_epoch.end();
+        if now.is_none() {
+            self.links_epoch.end();
+        }
+        if before.public_ports.iter().any(|port| now.is_none_or(|now| !now.public_ports.contains(port))) {
+            self.ports_epoch.end();
         }
     }
 }
@@ -127,4 +144,27 @@ fn unknown(how: &str) -> Status {
         "the credential {how}; send a token as \"authorization: Bearer TOKEN\" to the API or as hibernal-token \
          to the gateway, or run `hibernal login`"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn gateways_hear_only_of_changes_that_shut_someone_out() {
+        let ended = |before: &[i32], now: Option<&[i32]>| {
+            let access = Access::new();
+            let actor = |ports: &[i32]| Actor { public_ports: ports.into(), ..Default::default() };
+            let held = [&access.links_epoch, &access.ports_epoch]
+                .map(|epoch| epoch.validity(Duration::from_hours(1)));
+            access.note_change(&actor(before), now.map(actor).as_ref());
+            held.map(|validity| !validity.holds())
+        };
+        assert_eq!(ended(&[80], Some(&[81, 80])), [false, false]);
+        assert_eq!(ended(&[80, 81], Some(&[80])), [false, true]);
+        assert_eq!(ended(&[], None), [true, false]);
+        assert_eq!(ended(&[80], None), [true, true]);
+    }
 }

@@ -100,7 +100,7 @@ impl Control {
         let actor = self.delete_volumes(actor).await?;
         self.remove_traces(&actor).await;
         self.delete(&actor).await?;
-        self.access.actors_epoch.end();
+        self.access.note_change(&actor.actor, None);
         self.spread(News::Events(actor.metadata().uid.clone()));
         self.spread(News::Vacancy);
         Ok(actor)

@@ -1,4 +1,4 @@
-//! What the control plane asks of the API server. None of it is watched or remembered here.
+//! What the control plane asks of the API server.
 
 mod secrets;
 mod storage;
@@ -7,13 +7,19 @@ mod tokens;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use hibernal_csi::DriverSpec;
 use kube::{Client, Config};
+use tokio::sync::watch;
 use tonic::Status;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Clone)]
-pub struct Lookups(Client);
+pub struct Lookups {
+    client: Client,
+    /// Remembered, since wakes need them.
+    drivers: watch::Sender<Option<Vec<DriverSpec>>>,
+}
 
 impl Lookups {
     /// To the API server of `$KUBECONFIG`, or else to that of this Pod. It need not be up.
@@ -23,7 +29,10 @@ impl Lookups {
         (config.connect_timeout, config.read_timeout) = (Some(TIMEOUT), Some(TIMEOUT));
         // Every caller is told UNAVAILABLE, and has a patience of its own.
         config.default_retry = false;
-        Ok(Self(config.try_into().context("cannot use the kubeconfig")?))
+        Ok(Self {
+            client: config.try_into().context("cannot use the kubeconfig")?,
+            drivers: watch::Sender::new(None),
+        })
     }
 }
 

@@ -11,7 +11,7 @@ use super::{Lookups, unanswered};
 #[async_trait]
 impl KubernetesSecrets for Lookups {
     async fn read(&self, namespace: &str, name: &str, key: &str) -> Result<Option<Vec<u8>>, Status> {
-        match Api::<Secret>::namespaced(self.0.clone(), namespace).get_opt(name).await {
+        match Api::<Secret>::namespaced(self.client.clone(), namespace).get_opt(name).await {
             Ok(secret) => Ok(secret.and_then(|secret| Some(secret.data?.remove(key)?.0))),
             Err(kube::Error::Api(refusal)) if refusal.is_forbidden() => Err(Status::permission_denied(
                 format!("Kubernetes does not let the server read {namespace}/{name}"),

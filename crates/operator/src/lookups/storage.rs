@@ -1,11 +1,15 @@
 //! StorageClasses and CSIDriverConfigs.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 use hibernal_csi::{Catalog, DriverSpec, StorageClass};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use tonic::Status;
 
 use super::{Lookups, unanswered};
+
+const DRIVERS_PERIOD: Duration = Duration::from_secs(5);
 
 #[async_trait]
 impl Catalog for Lookups {
@@ -16,7 +20,33 @@ impl Catalog for Lookups {
             .map_err(|error| Status::failed_precondition(format!("cannot use StorageClass {name}: {error}")))
     }
 
-    async fn drivers(&self) -> Result<Vec<DriverSpec>, Status> {
+    async fn drivers(&self, wanted: &[&str]) -> Result<Vec<DriverSpec>, Status> {
+        let has_all = |known: &Vec<DriverSpec>| {
+            wanted.iter().all(|name| known.iter().filter(|it| it.driver_name == *name).count() == 1)
+        };
+        let known = self.drivers.borrow().clone();
+        if let Some(known) = known.filter(has_all) {
+            return Ok(known);
+        }
+        let listed = self.list_drivers().await?;
+        if self.drivers.send_replace(Some(listed.clone())).is_none() {
+            tokio::spawn(self.clone().keep_listing_drivers());
+        }
+        Ok(listed)
+    }
+}
+
+impl Lookups {
+    async fn keep_listing_drivers(self) {
+        loop {
+            tokio::time::sleep(DRIVERS_PERIOD).await;
+            if let Ok(listed) = self.list_drivers().await {
+                self.drivers.send_replace(Some(listed));
+            }
+        }
+    }
+
+    async fn list_drivers(&self) -> Result<Vec<DriverSpec>, Status> {
         let configs =
             self.all("ate.dev", "CSIDriverConfig", "csidriverconfigs").list(&ListParams::default()).await;
         let configs = configs.map_err(|error| unanswered("list CSIDriverConfigs", &error))?;
@@ -28,11 +58,9 @@ impl Catalog for Lookups {
         };
         Ok(configs.into_iter().filter_map(spec).collect())
     }
-}
 
-impl Lookups {
     fn all(&self, group: &str, kind: &str, plural: &str) -> Api<DynamicObject> {
         let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", kind), plural);
-        Api::all_with(self.0.clone(), &resource)
+        Api::all_with(self.client.clone(), &resource)
     }
 }

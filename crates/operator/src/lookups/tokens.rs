@@ -4,16 +4,23 @@ use async_trait::async_trait;
 use hibernal_api::cluster::{PodAccount, TOKEN_AUDIENCE, TokenReviewer};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use kube::api::{Api, PostParams};
+use tokio::sync::Semaphore;
 use tonic::Status;
 
 use super::{Lookups, unanswered};
 
 /// Agent Substrate's, for callers. A member's token is for another, so neither passes for the other.
 const API_AUDIENCE: &str = "api.ate-system.svc";
+/// Strangers can show made-up tokens, and must not make us flood the API server.
+const MOST_REVIEWS: usize = 8;
+/// Apart, so that a flood of one kind does not hold up the other.
+static FOR_MEMBERS: Semaphore = Semaphore::const_new(MOST_REVIEWS);
+static FOR_CALLERS: Semaphore = Semaphore::const_new(MOST_REVIEWS);
 
 #[async_trait]
 impl TokenReviewer for Lookups {
     async fn review(&self, token: &str) -> Result<PodAccount, Status> {
+        let _turn = FOR_MEMBERS.acquire().await;
         account(self.bearer_of(token, TOKEN_AUDIENCE).await?).map_err(refused)
     }
 }
@@ -21,6 +28,7 @@ impl TokenReviewer for Lookups {
 impl Lookups {
     /// The user id of whoever calls the API with this token.
     pub async fn caller(self, token: String) -> Result<String, Status> {
+        let _turn = FOR_CALLERS.acquire().await;
         let name = self.bearer_of(&token, API_AUDIENCE).await?.username;
         name.filter(|name| name.starts_with("system:serviceaccount:")).ok_or_else(|| refused("is a user's"))
     }
@@ -31,7 +39,7 @@ impl Lookups {
         }
         let spec = TokenReviewSpec { audiences: Some(vec![audience.into()]), token: Some(token.into()) };
         let review = TokenReview { spec, ..Default::default() };
-        let review = Api::all(self.0.clone()).create(&PostParams::default(), &review).await;
+        let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
         let review = review.map_err(|error| unanswered("review a token", &error))?;
         let verdict = review.status.unwrap_or_default();
         // An authenticator that knows nothing of audiences accepts a token for any, and lists none.

@@ -112,7 +112,7 @@ fn container(
     args.extend(runtime_flags.iter().map(|flag| flag.replace('$', "$$")).chain(extras.args.clone()));
 
     let variable = |name, source| json!({"name": name, "valueFrom": source});
-    let limit = |name, unit| json!({"resourceFieldRef": {"resource": name, "divisor": unit}});
+    let limit = |name: &str, unit: &str| json!({"resourceFieldRef": {"resource": name, "divisor": unit}});
     let mut env: Vec<_> =
         POD_FACTS.map(|(name, path)| variable(name, json!({"fieldRef": {"fieldPath": path}}))).into();
     env.extend([
@@ -120,6 +120,13 @@ fn container(
         variable("MEMORY", limit("limits.memory", "1")),
         variable("WORKER_LABELS", json!({"configMapKeyRef": {"name": map, "key": "labels"}})),
     ]);
+    let resources = &spec.template.resources;
+    if let Some(bound) =
+        ["limits", "requests"].iter().find(|it| !resources[it]["ephemeral-storage"].is_null())
+    {
+        env.push(variable("DISK", limit(&format!("{bound}.ephemeral-storage"), "1")));
+        args.push("--disk=$(DISK)".into());
+    }
     env.extend(extras.env.clone());
     let mounts = [
         json!({"name": "data", "mountPath": DATA_DIR}),

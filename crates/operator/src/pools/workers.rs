@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use hibernal_api::ate::{self, Worker, WorkerState};
@@ -31,10 +31,20 @@ impl Pools {
         pools: &Mirror,
         pods: &[(&str, Mirror)],
     ) -> Infallible {
+        let mut next_pricing = Instant::now();
         loop {
+            // Each new cost starts another pass, and on a busy pool that one would find more.
+            let is_pricing = next_pricing <= Instant::now();
+            if is_pricing {
+                next_pricing = Instant::now() + PERIOD;
+            }
             let pods: Vec<_> = pods.iter().filter_map(|(_, pods)| pods.all()).flatten().collect();
-            let faults = self.tend(&pods, &pools.all().unwrap_or_default()).await;
-            let period = if pods.iter().any(|pod| is_deleting(pod)) { WHILE_PODS_LEAVE } else { PERIOD };
+            let faults = self.tend(&pods, &pools.all().unwrap_or_default(), is_pricing).await;
+            let period = if pods.iter().any(|pod| is_deleting(pod)) {
+                WHILE_PODS_LEAVE
+            } else {
+                next_pricing.saturating_duration_since(Instant::now())
+            };
             pace.rest(faults, period).await;
         }
     }
@@ -53,7 +63,12 @@ impl Pools {
         }
     }
 
-    async fn tend(&self, pods: &[Arc<DynamicObject>], pools: &[Arc<DynamicObject>]) -> Vec<anyhow::Error> {
+    async fn tend(
+        &self,
+        pods: &[Arc<DynamicObject>],
+        pools: &[Arc<DynamicObject>],
+        is_pricing: bool,
+    ) -> Vec<anyhow::Error> {
         if pods.is_empty() {
             return Vec::new();
         }
@@ -71,7 +86,7 @@ impl Pools {
             });
             let tended = match (worker, pool) {
                 _ if is_deleting(pod) || fate::has_ended(&pod.data) => self.see_off(pod, worker).await,
-                (Some(worker), Some(pool)) => self.refresh(pod, worker, pool).await,
+                (Some(worker), Some(pool)) => self.refresh(pod, worker, pool, is_pricing).await,
                 _ => Ok(()),
             };
             let whose = || format!("Pod {}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
@@ -80,7 +95,13 @@ impl Pools {
         faults
     }
 
-    async fn refresh(&self, pod: &DynamicObject, worker: &Worker, pool: &DynamicObject) -> Result<()> {
+    async fn refresh(
+        &self,
+        pod: &DynamicObject,
+        worker: &Worker,
+        pool: &DynamicObject,
+        is_pricing: bool,
+    ) -> Result<()> {
         let labels = worker_labels(pool).into_iter().collect();
         if worker.labels != labels {
             let request = ate::UpdateWorkerRequest { worker: Some(Worker { labels, ..worker.clone() }) };
@@ -88,7 +109,7 @@ impl Pools {
         }
         let actors =
             worker.status.as_ref().and_then(|it| it.allocated).unwrap_or_default().actors.to_string();
-        if pod.annotations().get(DELETION_COST).map_or("0", String::as_str) != actors {
+        if is_pricing && pod.annotations().get(DELETION_COST).map_or("0", String::as_str) != actors {
             let pods = POD.within(&self.operator.client, &pod.namespace().unwrap_or_default());
             pods.change(pod, json!({"metadata": {"annotations": {DELETION_COST: actors}}})).await?;
         }

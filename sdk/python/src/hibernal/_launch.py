@@ -41,7 +41,9 @@ class Policy:
             keep_snapshots=self.keep_snapshots,
             on_crash=_values.choice("on_crash", self.on_crash, _ON_CRASH) if self.on_crash else None,
             on_node_loss=(
-                _values.choice("on_node_loss", self.on_node_loss, _ON_NODE_LOSS) if self.on_node_loss else None
+                _values.choice("on_node_loss", self.on_node_loss, _ON_NODE_LOSS)
+                if self.on_node_loss
+                else None
             ),
         )
 

@@ -3,6 +3,8 @@
 //! Each has a directory, and in it a receipt that is synced before its driver is called and removed once
 //! nothing is mounted. Nothing here removes a tree: one wrong about a mount would empty a volume.
 
+pub mod neighbours;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
