@@ -267,7 +267,11 @@ def test_sandboxes_tokens_change_with_the_installations_on_a_gateway_that_runs_o
         cluster.token = file.read_text().strip()
         cluster.controls[0].restart()
         until(lambda: read(made["envdAccessToken"]) == 401, "the old token to end")
-        now = it.get(f"/sandboxes/{made['sandboxID']}", headers={"x-api-key": cluster.token}).json()
+        now = it.post(
+            f"/sandboxes/{made['sandboxID']}/connect",
+            headers={"x-api-key": cluster.token},
+            json={"timeout": 60},
+        ).json()
         assert read(now["envdAccessToken"]) == 200
 
 

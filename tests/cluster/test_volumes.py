@@ -320,7 +320,8 @@ def test_a_drain_takes_the_volume_along(server, driver, space, template):
     actor.mark("moved")
     actor.update(worker_selector=None)
     server.remove(leaving)
-    assert actor.state == "RUNNING"
+    # A node leaves as soon as it has nothing that is needed.
+    actor.wait_for("RUNNING")
     assert server.node_of(actor) in server.nodes[:2]
     assert actor.marks() == ["moved"] * 3
 
