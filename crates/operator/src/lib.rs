@@ -4,8 +4,10 @@ mod credentials;
 mod lookups;
 mod machinery;
 mod operator;
+mod pods;
 mod pools;
 
 pub use lookups::Lookups;
-pub use operator::Operator;
+pub use operator::{Controllers, Operator};
+pub use pods::PodModel;
 pub use pools::{Extras, Pools, Settings};

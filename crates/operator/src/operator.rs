@@ -9,9 +9,17 @@ use kube::{Client, Config};
 use crate::credentials::{self, Files};
 use crate::machinery::leader::Election;
 use crate::machinery::objects::{LEASE, SECRET};
+use crate::pods::PodModel;
 use crate::pools::Pools;
 
 const RESIGNING: Duration = Duration::from_secs(3);
+
+/// The controllers of one model. Replicas that run different ones need different namespaces.
+#[derive(Clone, Copy)]
+pub enum Controllers<'a> {
+    Pools(&'a Pools),
+    Pods(&'a PodModel),
+}
 
 #[derive(Clone)]
 pub struct Operator {
@@ -34,10 +42,10 @@ impl Operator {
     }
 
     /// Runs the controllers whenever this replica leads, until `stop`.
-    pub async fn run(&self, name: String, term: Duration, pools: &Pools, stop: impl Future<Output = ()>) {
+    pub async fn run(&self, name: String, term: Duration, controllers: Controllers<'_>, stop: impl Future<Output = ()>) {
         let mut election = Election::new(LEASE.within(&self.client, &self.namespace), name, term);
         tokio::select! {
-            never = take_turns(&mut election, pools) => match never {},
+            never = take_turns(&mut election, controllers) => match never {},
             () = stop => {}
         }
         if let Ok(Err(error)) = tokio::time::timeout(RESIGNING, election.resign()).await {
@@ -46,14 +54,23 @@ impl Operator {
     }
 }
 
-async fn take_turns(election: &mut Election, pools: &Pools) -> Infallible {
+impl Controllers<'_> {
+    async fn control(self) -> Infallible {
+        match self {
+            Self::Pools(pools) => pools.control().await,
+            Self::Pods(pods) => pods.control().await,
+        }
+    }
+}
+
+async fn take_turns(election: &mut Election, controllers: Controllers<'_>) -> Infallible {
     loop {
         let until = election.win().await;
         tracing::info!("this replica leads");
         tokio::select! {
             biased;
             () = election.hold(until) => tracing::warn!("this replica no longer leads"),
-            never = pools.control() => match never {},
+            never = controllers.control() => match never {},
         }
     }
 }

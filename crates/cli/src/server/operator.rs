@@ -9,7 +9,7 @@ use futures::FutureExt;
 use hibernal_api::names::Label;
 use hibernal_cluster::{Door, Doors};
 use hibernal_control::CONTROLLER_SPIFFE_ID;
-use hibernal_operator::{Extras, Operator, Pools, Settings};
+use hibernal_operator::{Controllers, Extras, Operator, PodModel, Pools, Settings};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Response, StatusCode};
 use tokio_util::sync::CancellationToken;
@@ -29,11 +29,17 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Serve Agent Sandbox's resources in place of worker pools; this needs no control plane
+    #[arg(long, conflicts_with_all = ["control", "credentials_secret", "storage_secret", "node_account", "worker_extras", "metrics_addr"])]
+    pods: bool,
+    /// With --pods: what the names of the cluster's Services end in
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", requires = "pods")]
+    cluster_domain: String,
     /// Where it and the workers find the control replicas
     #[arg(long, value_name = "HOST:PORT", default_value = "control.ate-system.svc:8443", value_parser = host_and_port)]
     control: String,
-    /// The namespace of its Lease and of the Secrets
-    #[arg(long, default_value = "ate-system")]
+    /// The namespace of its Lease and of the Secrets; with --pods, agent-sandbox-system by default
+    #[arg(long, default_value = "ate-system", default_value_if("pods", "true", "agent-sandbox-system"))]
     namespace: Label,
     /// The Secret that holds what `hibernal init` makes; it is made if it is absent
     #[arg(long, value_name = "NAME", default_value = "hibernal-credentials")]
@@ -42,7 +48,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     storage_secret: Option<String>,
     /// A service account that workers may run as; no other pool gets Pods
-    #[arg(long, value_name = "NAMESPACE/NAME", value_delimiter = ',', required = true, value_parser = account)]
+    #[arg(long, value_name = "NAMESPACE/NAME", value_delimiter = ',', required_unless_present = "pods", value_parser = account)]
     node_account: Vec<(String, String)>,
     /// More for every worker Pod: lists named args, env, volumes, volumeMounts and imagePullSecrets
     #[arg(long, value_name = "JSON", default_value = "{}", value_parser = extras)]
@@ -62,8 +68,13 @@ pub struct Options {
 
 pub fn run(options: Options) -> Result<()> {
     process::run(&options.log, async {
-        let (mut signals, health) = (Signals::new()?, Health::serve(options.health_addr)?);
+        let (signals, health) = (Signals::new()?, Health::serve(options.health_addr)?);
         let operator = Operator::connect(options.namespace.to_string()).await?;
+        if options.pods {
+            let pods = PodModel::new(operator.clone(), options.cluster_domain.clone());
+            stand(&operator, Controllers::Pods(&pods), options.lease, &health, signals).await;
+            return Ok(());
+        }
         let secret = &options.credentials_secret;
         let make =
             || Ok(credentials::new_files()?.into_iter().map(|(name, text)| (name.into(), text)).collect());
@@ -86,13 +97,17 @@ pub fn run(options: Options) -> Result<()> {
             let doors = Doors { users: Some(metrics_door(pools.clone(), &credentials)?), members: None };
             tokio::spawn(doors.serve(listener, CancellationToken::new()));
         }
-        // Two on one host must differ.
-        let name = format!("{}_{:08x}", host_name(), fastrand::u32(..));
-        health.set_ready(true);
-        tracing::info!("ready: standing for leader as {name}");
-        operator.run(name, options.lease, &pools, signals.stop()).await;
+        stand(&operator, Controllers::Pools(&pools), options.lease, &health, signals).await;
         Ok(())
     })
+}
+
+async fn stand(operator: &Operator, controllers: Controllers<'_>, term: Duration, health: &Health, mut signals: Signals) {
+    // Two on one host must differ.
+    let name = format!("{}_{:08x}", host_name(), fastrand::u32(..));
+    health.set_ready(true);
+    tracing::info!("ready: standing for leader as {name}");
+    operator.run(name, term, controllers, signals.stop()).await;
 }
 
 fn as_controller(settings: &Settings, credentials: &Credentials) -> Result<Channel> {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::objects::items;
 
 /// Why a condition is false.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Unmet {
     pub reason: &'static str,
     pub message: String,
@@ -20,9 +20,22 @@ impl Unmet {
     }
 }
 
-/// It keeps the time that it has in `earlier`, unless its status has changed.
+impl std::fmt::Display for Unmet {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Unmet {}
+
+/// When it is true, its reason is its name.
 pub fn condition(of: &DynamicObject, earlier: &Value, name: &str, unmet: Option<&Unmet>) -> Value {
     let (status, reason, message) = unmet.map_or(("True", name, ""), |it| ("False", it.reason, &it.message));
+    stated(of, earlier, name, [status, reason, message])
+}
+
+/// It keeps the time that it has in `earlier`, unless its status has changed.
+pub fn stated(of: &DynamicObject, earlier: &Value, name: &str, [status, reason, message]: [&str; 3]) -> Value {
     let same = items(earlier).iter().find(|it| it["type"] == name && it["status"] == status);
     let since = same.map_or_else(|| json!(Time(Timestamp::now())), |it| it["lastTransitionTime"].clone());
     json!({
@@ -33,4 +46,14 @@ pub fn condition(of: &DynamicObject, earlier: &Value, name: &str, unmet: Option<
         "observedGeneration": of.metadata.generation,
         "lastTransitionTime": since,
     })
+}
+
+/// One of `status.conditions`, or null.
+pub fn condition_of<'a>(object: &'a DynamicObject, name: &str) -> &'a Value {
+    let conditions = items(&object.data["status"]["conditions"]);
+    conditions.iter().find(|it| it["type"] == name).unwrap_or(&Value::Null)
+}
+
+pub fn is_true(object: &DynamicObject, name: &str) -> bool {
+    condition_of(object, name)["status"] == "True"
 }

@@ -1,7 +1,11 @@
 //! What every controller is made of. Objects are dynamic, so each generic here is compiled once.
 
+pub mod cache;
 pub mod conditions;
 pub mod leader;
 pub mod mirror;
 pub mod objects;
 pub mod pace;
+pub mod patch;
+pub mod queue;
+mod shallow;

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kube::api::{Api, ApiResource, DynamicObject, Patch, PatchParams, PostParams};
-use kube::core::GroupVersionKind;
+use kube::api::{
+    Api, ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions,
+};
+use kube::core::{GroupVersionKind, Request, Status};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
@@ -19,13 +21,17 @@ pub const NODE: Kind = Kind::new("", "Node", "nodes");
 pub const POD: Kind = Kind::new("", "Pod", "pods");
 pub const SECRET: Kind = Kind::new("", "Secret", "secrets");
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Kind {
     group: &'static str,
     version: &'static str,
-    name: &'static str,
+    pub name: &'static str,
     plural: &'static str,
 }
+
+/// The API server's answer to a call that it would not carry out.
+#[derive(Debug)]
+pub struct Refusal(Box<Status>);
 
 /// The objects of one kind, in a namespace or in the whole cluster.
 #[derive(Clone)]
@@ -37,6 +43,10 @@ pub struct Objects {
 impl Kind {
     pub const fn new(group: &'static str, name: &'static str, plural: &'static str) -> Self {
         Self { group, version: "v1", name, plural }
+    }
+
+    pub const fn at(self, version: &'static str) -> Self {
+        Self { version, ..self }
     }
 
     pub fn all(self, client: &Client) -> Objects {
@@ -55,11 +65,26 @@ impl Kind {
         json!([{"apiVersion": version, "kind": self.name, "name": name, "uid": owner.uid(), "controller": true, "blockOwnerDeletion": true}])
     }
 
-    fn resource(self) -> ApiResource {
+    pub fn resource(self) -> ApiResource {
         let kind = GroupVersionKind::gvk(self.group, self.version, self.name);
         ApiResource::from_gvk_with_plural(&kind, self.plural)
     }
 }
+
+impl Refusal {
+    /// Whether what was sent is at fault, so that sending it again is of no use.
+    pub fn is_invalid(&self) -> bool {
+        self.0.is_invalid() || self.0.code == 400
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Refusal {}
 
 impl Objects {
     pub async fn get(&self, name: &str) -> Result<Option<DynamicObject>> {
@@ -68,8 +93,11 @@ impl Objects {
 
     /// `None` if it exists already.
     pub async fn create(&self, name: &str, fields: Value) -> Result<Option<DynamicObject>> {
-        let object = serde_json::from_value(self.whole(name, fields))?;
-        let create = async { unless_overtaken(self.api.create(&PostParams::default(), &object).await) };
+        let (url, object) = (self.api.resource_url(), serde_json::to_vec(&self.whole(name, fields))?);
+        let mut request = Request::new(url).create(&PostParams::default(), object)?;
+        // A misspelt field must not be dropped in silence, and `PostParams` cannot say so.
+        *request.uri_mut() = format!("{url}?fieldValidation=Strict").parse()?;
+        let create = async { unless_overtaken(self.api.clone().into_client().request(request).await) };
         self.call("create", name, create).await
     }
 
@@ -83,16 +111,26 @@ impl Objects {
     /// `None` if the object has changed or gone since it was read.
     pub async fn change(&self, object: &DynamicObject, fields: Value) -> Result<Option<DynamicObject>> {
         let (name, patch) = (object.name_any(), guarded(object, fields));
-        let change = async { unless_overtaken(self.api.patch(&name, &PatchParams::default(), &patch).await) };
+        let strictly = PatchParams::default().validation_strict();
+        let change = async { unless_overtaken(self.api.patch(&name, &strictly, &patch).await) };
         self.call("change", &name, change).await
     }
 
-    /// It does nothing if the object has changed or gone since it was read.
-    pub async fn change_status(&self, object: &DynamicObject, status: Value) -> Result<()> {
+    /// `None` if the object has changed or gone since it was read.
+    pub async fn change_status(&self, object: &DynamicObject, status: Value) -> Result<Option<DynamicObject>> {
         let (name, patch) = (object.name_any(), guarded(object, json!({"status": status})));
         let change =
             async { unless_overtaken(self.api.patch_status(&name, &PatchParams::default(), &patch).await) };
-        self.call("change the status of", &name, change).await.map(drop)
+        self.call("change the status of", &name, change).await
+    }
+
+    /// Says whether it did, which it does not if the object has changed or gone since it was read.
+    pub async fn delete(&self, object: &DynamicObject, mut how: DeleteParams) -> Result<bool> {
+        let name = object.name_any();
+        how.preconditions =
+            Some(Preconditions { resource_version: object.resource_version(), uid: object.uid() });
+        let delete = async { unless_overtaken(self.api.delete(&name, &how).await) };
+        Ok(self.call("delete", &name, delete).await?.is_some())
     }
 
     /// Says whether it is now as wanted, which it is not if it has changed since it was read.
@@ -119,7 +157,7 @@ impl Objects {
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<T> {
         let answer = match tokio::time::timeout(TIMEOUT, call).await {
-            Ok(Err(kube::Error::Api(refusal))) => Err(anyhow::Error::msg(refusal.message)),
+            Ok(Err(kube::Error::Api(refusal))) => Err(anyhow::Error::new(Refusal(refusal))),
             Ok(answer) => answer.map_err(Into::into),
             Err(late) => Err(late.into()),
         };
@@ -141,7 +179,7 @@ fn guarded(object: &DynamicObject, mut fields: Value) -> Patch<Value> {
     Patch::Merge(fields)
 }
 
-fn unless_overtaken(reply: kube::Result<DynamicObject>) -> kube::Result<Option<DynamicObject>> {
+fn unless_overtaken<T>(reply: kube::Result<T>) -> kube::Result<Option<T>> {
     match reply {
         Err(kube::Error::Api(it)) if it.is_conflict() || it.is_already_exists() || it.is_not_found() => {
             Ok(None)

@@ -1,0 +1,139 @@
+//! Giving a claim its Sandbox, from the pool or from cold.
+//!
+//! Two writes do it, each against the version that was read, so they hold across a crash and against a
+//! former leader whose calls are still in flight.
+//!
+//! 1. The claim is annotated with the Sandbox's name. A later pass finishes that choice, and makes another
+//!    only once the first can no longer succeed. So a claim gets one Sandbox.
+//! 2. The Sandbox is made, or its owner is changed. So a Sandbox goes to one claim, and always has an owner.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use kube::ResourceExt;
+use kube::api::{DeleteParams, DynamicObject};
+use serde_json::{Value, json};
+
+use super::children::in_the_way;
+use super::members::{self, Freshness};
+use super::pod_metadata::{ADDED, Merged};
+use super::reporting::CREATE_PENDING;
+use super::resources::{
+    BLUEPRINT_HASH, CLAIM, CLAIM_UID, CREATED_BY, LAUNCH_TYPE, POD_TEMPLATE_HASH, POOL_HASH, SANDBOX_NAME, age,
+    controls, pool_name,
+};
+use super::{Leader, blueprint, injection};
+use crate::machinery::cache::{Key, Object, Overtaken};
+use crate::machinery::conditions::Unmet;
+use crate::machinery::objects::is_deleting;
+use crate::machinery::patch;
+
+/// Until it is this old, a claim waits for a member that is starting.
+const WAIT_FOR_MEMBER: Duration = Duration::from_secs(2);
+
+struct Reservation<'a>(&'a RefCell<HashSet<Key>>, Key);
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.0.borrow_mut().remove(&self.1);
+    }
+}
+
+impl Leader<'_> {
+    /// Gives the reason and the message of an event. `claim` is kept up to date, even on failure.
+    pub(super) async fn bind(&self, claim: &mut Object) -> Result<(&'static str, String)> {
+        let name = pool_name(claim);
+        let Some(pool) = self.pools.find(&Key::beside(claim, name)).await?.filter(|it| !is_deleting(it)) else {
+            bail!(Unmet::new("WarmPoolNotFound", format!("there is no SandboxWarmPool {name}")));
+        };
+        let template = self.template_of(&pool).await?;
+        let merged = self.merge_pod_metadata(claim, &template.data["spec"]["podTemplate"]["metadata"])?;
+        let spec = injection::spec(claim, &template)?;
+        let metadata = metadata(claim, &template, &merged);
+
+        let member = self.choose(claim, &pool, &Freshness::new(&pool, blueprint::version(&template))).await?;
+        let key = Key::of(member.as_ref().unwrap_or(claim));
+        self.reserved.borrow_mut().insert(key.clone());
+        let _reservation = Reservation(&self.reserved, key.clone());
+        if claim.annotations().get(SANDBOX_NAME) != Some(&key.name) {
+            let choice = json!({"metadata": {"annotations": {SANDBOX_NAME: key.name}}});
+            *claim = self.claims.change(claim, choice).await?;
+        }
+        if let Some(member) = member {
+            self.adopt(&member, metadata, merged).await?;
+            Ok(("SandboxAdopted", format!("took Sandbox {} from the pool {}", key.name, pool.name_any())))
+        } else {
+            self.start_cold(claim, metadata, spec, merged).await?;
+            Ok(("SandboxProvisioned", format!("made Sandbox {}", key.name)))
+        }
+    }
+
+    /// `None` for a cold start.
+    async fn choose(&self, claim: &DynamicObject, pool: &DynamicObject, freshness: &Freshness) -> Result<Option<Object>> {
+        let may_adopt = !injection::is_asked_for(claim);
+        if let Some(chosen) = claim.annotations().get(SANDBOX_NAME) {
+            match self.sandboxes.find(&Key::beside(claim, chosen)).await? {
+                Some(sandbox) if controls(claim, &sandbox) => bail!(Overtaken),
+                Some(member) if controls(pool, &member) && !is_deleting(&member) => {
+                    if freshness.rules_out(&member) {
+                        self.sandboxes.delete(&member, DeleteParams::background()).await?;
+                    } else if may_adopt {
+                        return Ok(Some(member));
+                    }
+                }
+                _ if *chosen == claim.name_any() => return Ok(None),
+                _ => {}
+            }
+        }
+        let mut free = if may_adopt { self.members(pool) } else { Vec::new() };
+        free.retain(|it| !freshness.rules_out(it) && !self.reserved.borrow().contains(&Key::of(it)));
+        let (best, wait) = (members::best(&free), WAIT_FOR_MEMBER.saturating_sub(age(claim)));
+        if best.is_none() && !free.is_empty() && !wait.is_zero() {
+            self.queues.claims.add_after(Key::of(claim), wait);
+            bail!(Unmet::new(CREATE_PENDING, "no member of its pool has an address yet"));
+        }
+        Ok(best.cloned())
+    }
+
+    async fn adopt(&self, member: &Object, mut metadata: Value, merged: Merged) -> Result<()> {
+        for label in [POOL_HASH, BLUEPRINT_HASH, POD_TEMPLATE_HASH] {
+            metadata["labels"][label] = Value::Null;
+        }
+        let earlier = &member.data["spec"]["podTemplate"]["metadata"];
+        let pod = patch::between(earlier, &merged.metadata).unwrap_or_else(|| json!({}));
+        let patch = json!({"metadata": metadata, "spec": {"podTemplate": {"metadata": pod}}});
+        match self.sandboxes.change(member, patch).await {
+            Err(error) if error.is::<Overtaken>() => {
+                let message = format!("Sandbox {} changed while it was being adopted", member.name_any());
+                Err(error.context(Unmet::new("AdoptionConflict", message)))
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    async fn start_cold(&self, claim: &DynamicObject, mut metadata: Value, mut spec: Value, merged: Merged) -> Result<()> {
+        metadata["labels"][LAUNCH_TYPE] = "cold".into();
+        spec["podTemplate"]["metadata"] = merged.metadata;
+        // As a patch of nothing, it loses its nulls.
+        let manifest = json!({"metadata": patch::between(&Value::Null, &metadata), "spec": spec});
+        let key = Key::of(claim);
+        if self.sandboxes.create(&key, manifest).await?.is_none() {
+            let other = self.sandboxes.read(&key).await?.ok_or(Overtaken)?;
+            ensure!(!controls(claim, &other), Overtaken);
+            bail!(in_the_way(&self.sandboxes, &other));
+        }
+        Ok(())
+    }
+}
+
+/// What a claim's Sandbox has, and as nulls what it must not have.
+fn metadata(claim: &DynamicObject, template: &DynamicObject, merged: &Merged) -> Value {
+    let mut metadata = blueprint::origin(template);
+    metadata["ownerReferences"] = CLAIM.owning(claim);
+    metadata["labels"][CLAIM_UID] = claim.uid().into();
+    metadata["labels"][CREATED_BY] = claim.labels().get(CREATED_BY).cloned().into();
+    metadata["annotations"][ADDED] = merged.added.clone().into();
+    metadata
+}

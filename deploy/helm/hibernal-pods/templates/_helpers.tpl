@@ -1,0 +1,1 @@
+../../hibernal/templates/_helpers.tpl
