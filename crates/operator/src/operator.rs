@@ -42,7 +42,13 @@ impl Operator {
     }
 
     /// Runs the controllers whenever this replica leads, until `stop`.
-    pub async fn run(&self, name: String, term: Duration, controllers: Controllers<'_>, stop: impl Future<Output = ()>) {
+    pub async fn run(
+        &self,
+        name: String,
+        term: Duration,
+        controllers: Controllers<'_>,
+        stop: impl Future<Output = ()>,
+    ) {
         let mut election = Election::new(LEASE.within(&self.client, &self.namespace), name, term);
         tokio::select! {
             never = take_turns(&mut election, controllers) => match never {},

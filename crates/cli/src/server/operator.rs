@@ -102,7 +102,13 @@ pub fn run(options: Options) -> Result<()> {
     })
 }
 
-async fn stand(operator: &Operator, controllers: Controllers<'_>, term: Duration, health: &Health, mut signals: Signals) {
+async fn stand(
+    operator: &Operator,
+    controllers: Controllers<'_>,
+    term: Duration,
+    health: &Health,
+    mut signals: Signals,
+) {
     // Two on one host must differ.
     let name = format!("{}_{:08x}", host_name(), fastrand::u32(..));
     health.set_ready(true);

@@ -182,7 +182,10 @@ impl Cache {
     fn note_watched(&self, object: Object, exists: bool) {
         let (key, watched) = (Key::of(&object), version(&object));
         self.contents.borrow_mut().watched = watched;
-        if self.get(&key).is_none_or(|held| version(&held) < watched || (version(&held) == watched && !exists)) {
+        if self
+            .get(&key)
+            .is_none_or(|held| version(&held) < watched || (version(&held) == watched && !exists))
+        {
             self.put(key, exists.then_some(object));
         }
     }

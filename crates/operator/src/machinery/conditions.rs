@@ -35,7 +35,12 @@ pub fn condition(of: &DynamicObject, earlier: &Value, name: &str, unmet: Option<
 }
 
 /// It keeps the time that it has in `earlier`, unless its status has changed.
-pub fn stated(of: &DynamicObject, earlier: &Value, name: &str, [status, reason, message]: [&str; 3]) -> Value {
+pub fn stated(
+    of: &DynamicObject,
+    earlier: &Value,
+    name: &str,
+    [status, reason, message]: [&str; 3],
+) -> Value {
     let same = items(earlier).iter().find(|it| it["type"] == name && it["status"] == status);
     let since = same.map_or_else(|| json!(Time(Timestamp::now())), |it| it["lastTransitionTime"].clone());
     json!({

@@ -117,7 +117,11 @@ impl Objects {
     }
 
     /// `None` if the object has changed or gone since it was read.
-    pub async fn change_status(&self, object: &DynamicObject, status: Value) -> Result<Option<DynamicObject>> {
+    pub async fn change_status(
+        &self,
+        object: &DynamicObject,
+        status: Value,
+    ) -> Result<Option<DynamicObject>> {
         let (name, patch) = (object.name_any(), guarded(object, json!({"status": status})));
         let change =
             async { unless_overtaken(self.api.patch_status(&name, &PatchParams::default(), &patch).await) };

@@ -21,8 +21,8 @@ use super::members::{self, Freshness};
 use super::pod_metadata::{ADDED, Merged};
 use super::reporting::CREATE_PENDING;
 use super::resources::{
-    BLUEPRINT_HASH, CLAIM, CLAIM_UID, CREATED_BY, LAUNCH_TYPE, POD_TEMPLATE_HASH, POOL_HASH, SANDBOX_NAME, age,
-    controls, pool_name,
+    BLUEPRINT_HASH, CLAIM, CLAIM_UID, CREATED_BY, LAUNCH_TYPE, POD_TEMPLATE_HASH, POOL_HASH, SANDBOX_NAME,
+    age, controls, pool_name,
 };
 use super::{Leader, blueprint, injection};
 use crate::machinery::cache::{Key, Object, Overtaken};
@@ -45,7 +45,8 @@ impl Leader<'_> {
     /// Gives the reason and the message of an event. `claim` is kept up to date, even on failure.
     pub(super) async fn bind(&self, claim: &mut Object) -> Result<(&'static str, String)> {
         let name = pool_name(claim);
-        let Some(pool) = self.pools.find(&Key::beside(claim, name)).await?.filter(|it| !is_deleting(it)) else {
+        let Some(pool) = self.pools.find(&Key::beside(claim, name)).await?.filter(|it| !is_deleting(it))
+        else {
             bail!(Unmet::new("WarmPoolNotFound", format!("there is no SandboxWarmPool {name}")));
         };
         let template = self.template_of(&pool).await?;
@@ -71,7 +72,12 @@ impl Leader<'_> {
     }
 
     /// `None` for a cold start.
-    async fn choose(&self, claim: &DynamicObject, pool: &DynamicObject, freshness: &Freshness) -> Result<Option<Object>> {
+    async fn choose(
+        &self,
+        claim: &DynamicObject,
+        pool: &DynamicObject,
+        freshness: &Freshness,
+    ) -> Result<Option<Object>> {
         let may_adopt = !injection::is_asked_for(claim);
         if let Some(chosen) = claim.annotations().get(SANDBOX_NAME) {
             match self.sandboxes.find(&Key::beside(claim, chosen)).await? {
@@ -113,7 +119,13 @@ impl Leader<'_> {
         }
     }
 
-    async fn start_cold(&self, claim: &DynamicObject, mut metadata: Value, mut spec: Value, merged: Merged) -> Result<()> {
+    async fn start_cold(
+        &self,
+        claim: &DynamicObject,
+        mut metadata: Value,
+        mut spec: Value,
+        merged: Merged,
+    ) -> Result<()> {
         metadata["labels"][LAUNCH_TYPE] = "cold".into();
         spec["podTemplate"]["metadata"] = merged.metadata;
         // As a patch of nothing, it loses its nulls.

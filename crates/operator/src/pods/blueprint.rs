@@ -43,7 +43,8 @@ pub fn spec(template: &DynamicObject) -> Value {
 /// Of what makes a pool's members stale when it changes, which no label or annotation does.
 pub fn version(template: &DynamicObject) -> String {
     let spec = &template.data["spec"];
-    let volumes = items(&spec["volumeClaimTemplates"]).iter().map(|it| json!([it["metadata"]["name"], it["spec"]]));
+    let volumes =
+        items(&spec["volumeClaimTemplates"]).iter().map(|it| json!([it["metadata"]["name"], it["spec"]]));
     let volumes: Value = volumes.collect();
     hash(&json!([template.name_any(), spec["podTemplate"]["spec"], volumes, spec["service"]]).to_string())
 }

@@ -67,6 +67,7 @@ pub async fn delete_children(owner: &DynamicObject, children: &Cache) -> Result<
 }
 
 pub fn in_the_way(cache: &Cache, object: &DynamicObject) -> String {
-    let owner = controller(object).map_or("has no owner".into(), |it| format!("belongs to {} {}", it.kind, it.name));
+    let owner =
+        controller(object).map_or("has no owner".into(), |it| format!("belongs to {} {}", it.kind, it.name));
     format!("{} {} exists already, and {owner}", cache.kind.name, object.name_any())
 }

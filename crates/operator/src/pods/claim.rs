@@ -52,7 +52,8 @@ impl Leader<'_> {
         let is_outdated =
             is_true(&sandbox, "Ready") && !children_of(&sandbox, &self.pods).iter().any(|it| is_serving(it));
         let its_own = condition_of(&sandbox, "Ready").as_object().filter(|_| !is_outdated);
-        let its_own = its_own.map(|it| ["status", "reason", "message"].map(|field| it.get(field).map_or("", text)));
+        let its_own =
+            its_own.map(|it| ["status", "reason", "message"].map(|field| it.get(field).map_or("", text)));
         let ready = fault
             .or_else(|| Some(state(claim, "Ready", its_own?)))
             .unwrap_or_else(|| unready("SandboxNotReady", "its Sandbox is not ready"));

@@ -15,10 +15,13 @@ pub fn is_asked_for(claim: &DynamicObject) -> bool {
 
 /// For a Sandbox that starts cold.
 pub fn spec(claim: &DynamicObject, template: &DynamicObject) -> Result<Value, Unmet> {
-    let (asked, policies, mut spec) = (&claim.data["spec"], &template.data["spec"], blueprint::spec(template));
+    let (asked, policies, mut spec) =
+        (&claim.data["spec"], &template.data["spec"], blueprint::spec(template));
     for variable in items(&asked["env"]) {
         add_variable(&mut spec["podTemplate"]["spec"], variable, text(&policies["envVarsInjectionPolicy"]))
-            .map_err(|why| Unmet::new("EnvVarsInjectionRejected", format!("variable {}: {why}", text(&variable["name"]))))?;
+            .map_err(|why| {
+            Unmet::new("EnvVarsInjectionRejected", format!("variable {}: {why}", text(&variable["name"])))
+        })?;
     }
     let entries = items(&asked["volumeClaimTemplates"]);
     for (index, entry) in entries.iter().enumerate() {
@@ -27,9 +30,16 @@ pub fn spec(claim: &DynamicObject, template: &DynamicObject) -> Result<Value, Un
         let added = if name.is_empty() || entries[..index].iter().any(is_namesake) {
             Err("each needs a name of its own".into())
         } else {
-            add(&mut spec["volumeClaimTemplates"], entry, &is_namesake, text(&policies["volumeClaimTemplatesPolicy"]))
+            add(
+                &mut spec["volumeClaimTemplates"],
+                entry,
+                &is_namesake,
+                text(&policies["volumeClaimTemplatesPolicy"]),
+            )
         };
-        added.map_err(|why| Unmet::new("VolumeClaimTemplatesError", format!("volume claim {name:?}: {why}")))?;
+        added.map_err(|why| {
+            Unmet::new("VolumeClaimTemplatesError", format!("volume claim {name:?}: {why}"))
+        })?;
     }
     Ok(spec)
 }
@@ -49,7 +59,12 @@ fn add_variable(pod: &mut Value, variable: &Value, policy: &str) -> Result<(), S
 }
 
 /// A namesake is replaced where it stands, since later variables may refer to it.
-fn add(list: &mut Value, entry: &Value, is_namesake: &dyn Fn(&Value) -> bool, policy: &str) -> Result<(), String> {
+fn add(
+    list: &mut Value,
+    entry: &Value,
+    is_namesake: &dyn Fn(&Value) -> bool,
+    policy: &str,
+) -> Result<(), String> {
     let is_new = !items(list).iter().any(is_namesake);
     match policy {
         "Allowed" if !is_new => Err("it is set already, and the template's policy is not Overrides".into()),

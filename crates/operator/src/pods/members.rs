@@ -38,7 +38,8 @@ impl Freshness {
 pub fn unwanted(members: &[Object], replicas: usize, freshness: Option<&Freshness>) -> Vec<Object> {
     // A new member would be no easier to schedule.
     let is_stuck = |it: &Object| time_left(it) == Some(Duration::ZERO) && !is_unschedulable(it);
-    let is_replaced = |it: &Object| freshness.is_some_and(|freshness| freshness.rules_out(it) || is_stuck(it));
+    let is_replaced =
+        |it: &Object| freshness.is_some_and(|freshness| freshness.rules_out(it) || is_stuck(it));
     let (mut unwanted, mut others): (Vec<_>, Vec<_>) = members.iter().cloned().partition(is_replaced);
     if others.len() > replicas {
         others.sort_by_cached_key(|it| (!is_true(it, "Ready"), it.creation_timestamp()));
@@ -96,7 +97,10 @@ mod tests {
             {"type": "PodScheduled", "reason": scheduled, "message": "no room"},
         ]);
         let metadata = json!({"name": name, "creationTimestamp": created.to_string()});
-        Object::new(serde_json::from_value(json!({"metadata": metadata, "status": {"conditions": conditions}})).unwrap())
+        Object::new(
+            serde_json::from_value(json!({"metadata": metadata, "status": {"conditions": conditions}}))
+                .unwrap(),
+        )
     }
 
     fn unwanted_of(members: &[Object], replicas: usize) -> Vec<String> {
@@ -106,7 +110,8 @@ mod tests {
 
     #[test]
     fn scaling_down_takes_the_unready_and_then_the_newest() {
-        let members = [member("new", 1, "True", ""), member("unready", 3, "False", ""), member("old", 9, "True", "")];
+        let members =
+            [member("new", 1, "True", ""), member("unready", 3, "False", ""), member("old", 9, "True", "")];
         assert_eq!(unwanted_of(&members, 2), ["unready"]);
         assert_eq!(unwanted_of(&members, 1), ["new", "unready"]);
     }
@@ -119,7 +124,8 @@ mod tests {
             member("homeless", 6, "False", "Unschedulable"),
         ];
         assert_eq!(unwanted_of(&members, 3), ["late"]);
-        let obstacles: Vec<_> = members.iter().filter_map(|it| obstacle(it)).map(|it| (it.reason, it.message)).collect();
+        let obstacles: Vec<_> =
+            members.iter().filter_map(|it| obstacle(it)).map(|it| (it.reason, it.message)).collect();
         assert_eq!(obstacles, [("WarmPoolNotProgressing", "Sandbox homeless: no room".to_string())]);
     }
 }

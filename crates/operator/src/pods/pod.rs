@@ -21,7 +21,8 @@ pub fn manifest(sandbox: &DynamicObject) -> Value {
     let mut spec = sandbox.data["spec"]["podTemplate"]["spec"].clone();
     for entry in items(&sandbox.data["spec"]["volumeClaimTemplates"]) {
         let name = &entry["metadata"]["name"];
-        let claimed = json!({"name": name, "persistentVolumeClaim": {"claimName": volume_claim_name(sandbox, entry)}});
+        let claimed =
+            json!({"name": name, "persistentVolumeClaim": {"claimName": volume_claim_name(sandbox, entry)}});
         let others = items(&spec["volumes"]).iter().filter(|it| it["name"] != *name);
         spec["volumes"] = others.cloned().chain([claimed]).collect();
     }
@@ -47,11 +48,14 @@ fn metadata(sandbox: &DynamicObject, mut labels: Texts, mut annotations: Texts) 
         (PROPAGATED_LABELS, propagate(&given["labels"], &earlier_labels, &mut labels)),
         (PROPAGATED_ANNOTATIONS, propagate(&given["annotations"], &earlier_annotations, &mut annotations)),
     ];
-    annotations.extend(lists.into_iter().filter(|(_, keys)| !keys.is_empty()).map(|(it, keys)| (it.into(), keys)));
+    annotations
+        .extend(lists.into_iter().filter(|(_, keys)| !keys.is_empty()).map(|(it, keys)| (it.into(), keys)));
 
     labels.retain(|key, _| !INHERITED.contains(&key.as_str()));
     if controller_name(sandbox, CLAIM).or(controller_name(sandbox, WARM_POOL)).is_some() {
-        labels.extend(sandbox.labels().clone().into_iter().filter(|(key, _)| INHERITED.contains(&key.as_str())));
+        labels.extend(
+            sandbox.labels().clone().into_iter().filter(|(key, _)| INHERITED.contains(&key.as_str())),
+        );
     }
     labels.insert(NAME_HASH.into(), name_hash(sandbox));
     json!({"labels": labels, "annotations": annotations})

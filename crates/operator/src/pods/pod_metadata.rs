@@ -26,17 +26,18 @@ pub struct Merged {
 
 impl Leader<'_> {
     pub(super) async fn keep_pod_metadata(&self, claim: &DynamicObject, sandbox: &Object) -> Result<()> {
-        let (current, added) = (&sandbox.data["spec"]["podTemplate"]["metadata"], sandbox.annotations().get(ADDED));
+        let (current, added) =
+            (&sandbox.data["spec"]["podTemplate"]["metadata"], sandbox.annotations().get(ADDED));
         let mut base = json!({});
         for field in FIELDS {
-            let is_added = |key: &str| added.is_some_and(|it| it.split(',').any(|it| it == format!("{field}:{key}")));
+            let is_added =
+                |key: &str| added.is_some_and(|it| it.split(',').any(|it| it == format!("{field}:{key}")));
             base[field] = texts(&current[field]).into_iter().filter(|(key, _)| !is_added(key)).collect();
         }
         let merged = self.merge_pod_metadata(claim, &base)?;
-        let whole = |added: Option<&String>, metadata: &Value| {
-            json!({"metadata": {"annotations": {ADDED: added}}, "spec": {"podTemplate": {"metadata": metadata}}})
-        };
-        if let Some(patch) = patch::between(&whole(added, current), &whole(merged.added.as_ref(), &merged.metadata))
+        let whole = |added: Option<&String>, metadata: &Value| json!({"metadata": {"annotations": {ADDED: added}}, "spec": {"podTemplate": {"metadata": metadata}}});
+        if let Some(patch) =
+            patch::between(&whole(added, current), &whole(merged.added.as_ref(), &merged.metadata))
             && !is_deleting(sandbox)
         {
             self.sandboxes.change(sandbox, patch).await?;
@@ -50,8 +51,11 @@ impl Leader<'_> {
         for field in FIELDS {
             let mut merged = texts(&base[field]);
             for (key, value) in texts(&claim.data["spec"]["additionalPodMetadata"][field]) {
-                let invalid = |why| Unmet::new("InvalidMetadata", format!("additionalPodMetadata.{field}: {key} {why}"));
-                let checked = if field == "labels" { self.check_label(&key, &value) } else { check_annotation(&key) };
+                let invalid = |why| {
+                    Unmet::new("InvalidMetadata", format!("additionalPodMetadata.{field}: {key} {why}"))
+                };
+                let checked =
+                    if field == "labels" { self.check_label(&key, &value) } else { check_annotation(&key) };
                 checked.map_err(invalid)?;
                 match merged.insert(key.clone(), value.clone()) {
                     None => added.push(format!("{field}:{key}")),
@@ -67,8 +71,10 @@ impl Leader<'_> {
     fn check_label(&self, key: &str, value: &str) -> Result<(), String> {
         let namespace = self.model.operator.namespace.clone();
         let settings = self.settings.get(&Key { namespace, name: SETTINGS.into() });
-        let listed = settings.as_ref().map_or("", |it| text(&it.data["data"]["allowed-label-domains"])).to_lowercase();
-        let mut allowed: Vec<_> = listed.split([',', ' ', '\t', '\r', '\n']).filter(|it| !it.is_empty()).collect();
+        let listed =
+            settings.as_ref().map_or("", |it| text(&it.data["data"]["allowed-label-domains"])).to_lowercase();
+        let mut allowed: Vec<_> =
+            listed.split([',', ' ', '\t', '\r', '\n']).filter(|it| !it.is_empty()).collect();
         if allowed.is_empty() {
             allowed.push(DEFAULT_LABEL_DOMAIN);
         }
@@ -94,7 +100,9 @@ fn domain_of(key: &str) -> Result<&str, String> {
     let is_part = |it: &str| is_name(it) && !it.contains(|it: char| it == '_' || it.is_ascii_uppercase());
     match key.split_once('/') {
         None if is_name(key) => Ok(""),
-        Some((domain, name)) if is_name(name) && domain.len() <= 253 && domain.split('.').all(is_part) => Ok(domain),
+        Some((domain, name)) if is_name(name) && domain.len() <= 253 && domain.split('.').all(is_part) => {
+            Ok(domain)
+        }
         _ => Err("is not a valid key".into()),
     }
 }

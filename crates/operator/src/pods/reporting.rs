@@ -40,7 +40,10 @@ pub fn fault_in<T>(outcome: &Result<T>) -> Result<Option<Unmet>> {
         bail!(Overtaken);
     }
     let is_invalid = error.downcast_ref().is_some_and(Refusal::is_invalid);
-    Ok(Some(Unmet::new(if is_invalid { INVALID_CONFIGURATION } else { "ReconcilerError" }, format!("{error:#}"))))
+    Ok(Some(Unmet::new(
+        if is_invalid { INVALID_CONFIGURATION } else { "ReconcilerError" },
+        format!("{error:#}"),
+    )))
 }
 
 /// A condition for `object`, from its status, reason and message.

@@ -85,7 +85,8 @@ pub fn controller_uid(object: &DynamicObject) -> Option<&str> {
 
 /// The name of the object's controller, if that is of this kind.
 pub fn controller_name(object: &DynamicObject, kind: Kind) -> Option<&str> {
-    let is_of_kind = |it: &&OwnerReference| it.kind == kind.name && it.api_version == kind.resource().api_version;
+    let is_of_kind =
+        |it: &&OwnerReference| it.kind == kind.name && it.api_version == kind.resource().api_version;
     controller(object).filter(is_of_kind).map(|it| it.name.as_str())
 }
 

@@ -64,7 +64,8 @@ impl Leader<'_> {
         match sandbox.data["spec"]["service"].as_bool() {
             Some(true) => {
                 let manifest = || service::manifest(sandbox);
-                let service = self.as_parent(sandbox).child(&self.services, &sandbox.name_any(), &manifest).await?;
+                let service =
+                    self.as_parent(sandbox).child(&self.services, &sandbox.name_any(), &manifest).await?;
                 if let Some(patch) = service::spec_patch(sandbox, &service) {
                     self.services.change(&service, patch).await?;
                 }
@@ -78,7 +79,10 @@ impl Leader<'_> {
     async fn keep_pod(&self, sandbox: &DynamicObject, may_create: bool) -> Result<()> {
         let pods = children_of(sandbox, &self.pods);
         let live: Vec<_> = pods.iter().filter(|it| !is_deleting(it)).map(|it| it.name_any()).collect();
-        ensure!(live.len() <= 1, Unmet::new(MULTIPLE_PODS, format!("it owns the Pods {}; delete all but one", live.join(", "))));
+        ensure!(
+            live.len() <= 1,
+            Unmet::new(MULTIPLE_PODS, format!("it owns the Pods {}; delete all but one", live.join(", ")))
+        );
         let name = match live.into_iter().next() {
             Some(name) => name,
             None if pods.is_empty() && may_create => sandbox.name_any(),
@@ -102,7 +106,10 @@ impl Leader<'_> {
         }
         // The watch does not show it. With its label it will, until the Pod has gone.
         let patch = pod::metadata_patch(sandbox, &pod).unwrap_or_else(|| json!({}));
-        self.pods.delete(&self.pods.change(&pod, patch).await?, DeleteParams::background()).await.map(|()| None)
+        self.pods
+            .delete(&self.pods.change(&pod, patch).await?, DeleteParams::background())
+            .await
+            .map(|()| None)
     }
 
     async fn expire_sandbox(&self, sandbox: &Object) -> Result<()> {

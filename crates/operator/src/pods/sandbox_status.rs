@@ -51,7 +51,8 @@ impl Observed<'_> {
     }
 
     fn unready(&self, sandbox: &DynamicObject) -> Option<Unmet> {
-        let suspended = is_to_be_suspended(sandbox).then(|| Unmet::new("SandboxSuspended", "its operatingMode is Suspended"));
+        let suspended = is_to_be_suspended(sandbox)
+            .then(|| Unmet::new("SandboxSuspended", "its operatingMode is Suspended"));
         self.fault.clone().or(suspended).or_else(|| self.end()).or_else(|| {
             let lack = match &self.pod {
                 _ if is_deleting(sandbox) => "it is being deleted",
@@ -93,7 +94,9 @@ impl Observed<'_> {
         let status = &self.pod.as_ref().filter(|it| !is_deleting(it))?.data["status"];
         match text(&status["phase"]) {
             "Succeeded" => Some(Unmet::new("PodSucceeded", "its Pod has succeeded")),
-            "Failed" => Some(Unmet::new("PodFailed", status["message"].as_str().unwrap_or("its Pod has failed"))),
+            "Failed" => {
+                Some(Unmet::new("PodFailed", status["message"].as_str().unwrap_or("its Pod has failed")))
+            }
             _ => None,
         }
     }

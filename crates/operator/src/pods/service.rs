@@ -15,7 +15,8 @@ pub fn manifest(sandbox: &DynamicObject) -> Value {
 
 pub fn spec_patch(sandbox: &DynamicObject, service: &DynamicObject) -> Option<Value> {
     let spec = &service.data["spec"];
-    let patch = patch::between(&json!({"selector": spec["selector"], "ports": spec["ports"]}), &changeable(sandbox))?;
+    let patch =
+        patch::between(&json!({"selector": spec["selector"], "ports": spec["ports"]}), &changeable(sandbox))?;
     Some(json!({"spec": patch}))
 }
 

@@ -61,10 +61,12 @@ impl Leader<'_> {
             return Ok(template);
         }
         let ready = condition_of(&template, "Ready");
-        if ready["status"] != "False" || ready["observedGeneration"].as_i64() != template.metadata.generation {
+        if ready["status"] != "False" || ready["observedGeneration"].as_i64() != template.metadata.generation
+        {
             bail!(Unmet::new(CREATE_PENDING, format!("SandboxTemplate {name} has no NetworkPolicy yet")));
         }
-        let reason = if ready["reason"] == INVALID_CONFIGURATION { INVALID_CONFIGURATION } else { "ReconcilerError" };
+        let reason =
+            if ready["reason"] == INVALID_CONFIGURATION { INVALID_CONFIGURATION } else { "ReconcilerError" };
         bail!(Unmet::new(reason, format!("SandboxTemplate {name}: {}", text(&ready["message"]))))
     }
 }
@@ -78,7 +80,8 @@ pub fn has_default_policy(template: &DynamicObject) -> bool {
 }
 
 fn policy_spec(template: &DynamicObject) -> Value {
-    let rules = if has_default_policy(template) { &default_rules() } else { &template.data["spec"]["networkPolicy"] };
+    let rules =
+        if has_default_policy(template) { &default_rules() } else { &template.data["spec"]["networkPolicy"] };
     json!({
         "podSelector": {"matchLabels": {TEMPLATE_REF_HASH: name_hash(template)}},
         "policyTypes": ["Ingress", "Egress"],

@@ -19,7 +19,8 @@ impl Leader<'_> {
         // A controller's own report must not wake it, or a refusal whose text varies would never rest.
         let is_edited = both.is_none_or(|(old, new)| !differ_only_in_status(old, new));
         // With the former controller, which has just lost it.
-        let wake_controllers = |kind, queue| old.iter().chain(new).for_each(|it| wake_controller(it, kind, queue));
+        let wake_controllers =
+            |kind, queue| old.iter().chain(new).for_each(|it| wake_controller(it, kind, queue));
         match *kind {
             POD | SERVICE | VOLUME_CLAIM => {
                 wake_controllers(SANDBOX, &queues.sandboxes);

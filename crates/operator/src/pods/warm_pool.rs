@@ -24,7 +24,9 @@ impl Leader<'_> {
         }
         let outcome = self.resize(&pool).await;
         let members = self.members(&pool);
-        if let Some(wait) = members.iter().filter_map(|it| members::time_left(it)).filter(|it| !it.is_zero()).min() {
+        if let Some(wait) =
+            members.iter().filter_map(|it| members::time_left(it)).filter(|it| !it.is_zero()).min()
+        {
             self.queues.pools.add_after(Key::of(&pool), wait);
         }
         let fault = fault_in(&outcome)?.or_else(|| members.iter().find_map(|it| members::obstacle(it)));
@@ -56,7 +58,10 @@ impl Leader<'_> {
         let freshness = template.as_ref().ok().map(|it| Freshness::new(pool, blueprint::version(it)));
         // A member that a claim adopts meanwhile has a new version, so it is not deleted.
         let unwanted = members::unwanted(&self.members(pool), replicas, freshness.as_ref());
-        let deletions = unwanted.iter().take(WRITES_PER_PASS).map(|it| self.sandboxes.delete(it, DeleteParams::background()));
+        let deletions = unwanted
+            .iter()
+            .take(WRITES_PER_PASS)
+            .map(|it| self.sandboxes.delete(it, DeleteParams::background()));
         join_all(deletions).await.into_iter().collect::<Result<()>>()?;
 
         let (manifest, unnamed) = (blueprint::member(pool, &*template?), Key::beside(pool, ""));
