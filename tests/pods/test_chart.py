@@ -21,7 +21,11 @@ def test_the_schemas_refuse_what_is_malformed(namespace):
         (TEMPLATE, {"podTemplate": unscheduled(dnsConfig="none")}, "dnsConfig"),
         (POOL, {"sandboxTemplateRef": MAIN, "replicas": -1}, "replicas"),
         (CLAIM, {"sandboxTemplateRef": MAIN}, "warmPoolRef: Required"),
-        (CLAIM, {"warmPoolRef": MAIN, "lifecycle": {"ttlSecondsAfterFinished": -1}}, "ttlSecondsAfterFinished"),
+        (
+            CLAIM,
+            {"warmPoolRef": MAIN, "lifecycle": {"ttlSecondsAfterFinished": -1}},
+            "ttlSecondsAfterFinished",
+        ),
     ]:
         with pytest.raises(AssertionError, match=re.escape(phrase)):
             namespace.create(kind, "bad", **spec)
@@ -43,13 +47,20 @@ def test_the_operator_has_only_the_rights_that_it_needs(kubernetes, kubelet):
     assert not may("create", "pods", subresource="exec")
     assert not may("create", "leases", group="coordination.k8s.io")
     for namespace in ("default", SYSTEM):
-        assert not any(may(verb, it, namespace) for verb in ("get", "list") for it in ("secrets", "configmaps"))
+        assert not any(
+            may(verb, it, namespace) for verb in ("get", "list") for it in ("secrets", "configmaps")
+        )
 
 
 def test_the_chart_refuses_wrong_values_and_has_the_programs_version(kubernetes):
-    for flag, phrase in [("--set=operator.replica=1", "replica"), ("--namespace=ate-system", "outside ate-system")]:
+    for flag, phrase in [
+        ("--set=operator.replica=1", "replica"),
+        ("--namespace=ate-system", "outside ate-system"),
+    ]:
         assert phrase in helm(kubernetes, "template", flag, check=False).stderr
-    own, main = (yaml.safe_load((it / "Chart.yaml").read_text()) for it in (CHART.with_name("hibernal-pods"), CHART))
+    own, main = (
+        yaml.safe_load((it / "Chart.yaml").read_text()) for it in (CHART.with_name("hibernal-pods"), CHART)
+    )
     assert own["appVersion"] == main["appVersion"]
 
 

@@ -2,8 +2,22 @@
 
 from rig.kubelet import PAUSE
 from rig.pod_model import (
-    CLAIM, POD, POOL, SAFE_TO_EVICT, SANDBOX, SYSTEM, VOLUME_CLAIM, A, condition, fnv, owners, running, soon, uid_of,
-    unscheduled, volume,
+    CLAIM,
+    POD,
+    POOL,
+    SAFE_TO_EVICT,
+    SANDBOX,
+    SYSTEM,
+    VOLUME_CLAIM,
+    A,
+    condition,
+    fnv,
+    owners,
+    running,
+    soon,
+    uid_of,
+    unscheduled,
+    volume,
 )
 
 USER = "sandbox.users.io/user"
@@ -110,7 +124,9 @@ def test_variables_and_volumes_force_a_cold_start(namespace):
         [("SET", "claimed"), ("LAST", None), ("NEW", "claimed")],
         [("SIDE", "claimed")],
     ]
-    mounted = [it["persistentVolumeClaim"]["claimName"] for it in namespace.wait(POD, "volumes")["spec"]["volumes"]]
+    mounted = [
+        it["persistentVolumeClaim"]["claimName"] for it in namespace.wait(POD, "volumes")["spec"]["volumes"]
+    ]
     sizes = [namespace.get(VOLUME_CLAIM, it)["spec"]["resources"]["requests"]["storage"] for it in mounted]
     assert (mounted, sizes) == (["data-volumes", "more-volumes"], ["2Mi", "3Mi"])
 
@@ -141,7 +157,9 @@ def test_pod_metadata_stays_in_step_even_without_the_pool(namespace):
 
 def test_invalid_claims_name_the_cause_and_cost_the_pool_nothing(namespace):
     template = unscheduled({"annotations": {"set": "template"}}, {"env": [{"name": "SET"}]})
-    template["spec"]["containers"].append({"name": "side", "image": PAUSE, "envFrom": [{"secretRef": {"name": "a"}}]})
+    template["spec"]["containers"].append(
+        {"name": "side", "image": PAUSE, "envFrom": [{"secretRef": {"name": "a"}}]}
+    )
     policies = {"envVarsInjectionPolicy": "Allowed", "volumeClaimTemplatesPolicy": "Allowed"}
     namespace.pool("main", 1, podTemplate=template, volumeClaimTemplates=[volume("data")], **policies)
     namespace.pool("strict", 0)
@@ -209,5 +227,5 @@ def test_a_claim_expires_by_time_or_after_finishing_and_by_its_policy(namespace)
     namespace.wait(POD, "deleteforeground", lambda it: "deletionTimestamp" in it["metadata"])
     assert namespace.get(CLAIM, "deleteforeground")["metadata"]["finalizers"] == ["foregroundDeletion"]
     namespace.kubernetes.patch(held, {"metadata": {"finalizers": None}})
-    namespace.gone(SANDBOX, "deleteforeground")
-    assert not namespace.all(SANDBOX)
+    for name in ("retain", "finishing", "delete", "deleteforeground"):
+        namespace.gone(SANDBOX, name)

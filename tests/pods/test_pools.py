@@ -13,7 +13,7 @@ def test_a_pool_scales_and_sheds_its_unready_members_first(namespace):
     namespace.pool("main", 3)
     _, ready, _ = namespace.members("main", 3)
     namespace.play_kubelet(ready)
-    status = namespace.wait(POOL, "main", lambda it: it["status"]["readyReplicas"] == 1)["status"]
+    status = namespace.wait(POOL, "main", lambda it: it.get("status", {}).get("readyReplicas") == 1)["status"]
     assert (status["replicas"], status["observedGeneration"]) == (3, 1)
     assert len(namespace.all(SANDBOX, labelSelector=status["selector"])) == 3
 
@@ -23,7 +23,10 @@ def test_a_pool_scales_and_sheds_its_unready_members_first(namespace):
     assert {f"{A}sandbox-template-hash", f"{A}sandbox-pod-template-hash"} <= set(labels)
     assert member["metadata"]["annotations"] == {f"{A}sandbox-template-ref": "main"}
     assert (owners(member), member["metadata"]["generateName"]) == ([(POOL, "main")], "main-")
-    assert (pod["annotations"][SAFE_TO_EVICT], pod["labels"][f"{A}warm-pool-sandbox"]) == ("true", fnv("main"))
+    assert (pod["annotations"][SAFE_TO_EVICT], pod["labels"][f"{A}warm-pool-sandbox"]) == (
+        "true",
+        fnv("main"),
+    )
 
     namespace.kubernetes.patch(f"{namespace.path(POOL, 'main')}/scale", {"spec": {"replicas": 1}})
     assert namespace.members("main", 1) == [ready]

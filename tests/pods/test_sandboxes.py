@@ -7,7 +7,20 @@ import pytest
 from rig.kube import NODE
 from rig.kubelet import PAUSE
 from rig.pod_model import (
-    PAST, POD, SANDBOX, SERVICE, VOLUME_CLAIM, A, condition, fnv, owners, running, soon, uid_of, unscheduled, volume,
+    PAST,
+    POD,
+    SANDBOX,
+    SERVICE,
+    VOLUME_CLAIM,
+    A,
+    condition,
+    fnv,
+    owners,
+    running,
+    soon,
+    uid_of,
+    unscheduled,
+    volume,
 )
 from rig.waiting import until
 
@@ -42,7 +55,10 @@ def printed(namespace, pod):
 
 
 def test_a_real_pod_keeps_its_name_and_its_volume_across_a_suspend(namespace):
-    container = {"command": ["sh", "-c", COUNT_STARTS], "volumeMounts": [{"name": "data", "mountPath": "/data"}]}
+    container = {
+        "command": ["sh", "-c", COUNT_STARTS],
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+    }
     template = running(container=container, volumes=[{"name": "data", "emptyDir": {}}])
     spec = {"podTemplate": template, "service": True, "volumeClaimTemplates": [volume("data")]}
     namespace.create(SANDBOX, "box", operatingMode="Suspended", **spec)
@@ -65,14 +81,21 @@ def test_a_real_pod_keeps_its_name_and_its_volume_across_a_suspend(namespace):
     slices = f"/apis/discovery.k8s.io/v1/namespaces/{namespace.name}/endpointslices"
 
     def behind_the_service():
-        return [one["addresses"] for it in namespace.kubernetes.get(slices)["items"] for one in it["endpoints"] or []]
+        return [
+            one["addresses"]
+            for it in namespace.kubernetes.get(slices)["items"]
+            for one in it["endpoints"] or []
+        ]
 
     assert until(behind_the_service, "an endpoint") == [sandbox["status"]["podIPs"]]
     assert printed(namespace, "box") == ["box"]
 
     namespace.edit(SANDBOX, "box", operatingMode="Suspended")
     sandbox = namespace.reaches(SANDBOX, "box", "PodTerminated", "Suspended")
-    assert [it["reason"] for it in sandbox["status"].pop("conditions")] == ["SandboxSuspended", "PodTerminated"]
+    assert [it["reason"] for it in sandbox["status"].pop("conditions")] == [
+        "SandboxSuspended",
+        "PodTerminated",
+    ]
     assert sandbox["status"] == names
     assert not namespace.get(POD, "box")
 
@@ -126,7 +149,9 @@ def test_edits_reach_the_live_pods_metadata_and_only_the_next_pods_spec(namespac
     assert namespace.get(SERVICE, "box")["spec"]["ports"][0]["port"] == 80
 
     namespace.delete(POD, "box")
-    assert "ports" in namespace.wait(POD, "box", lambda it: uid_of(it) != uid_of(first))["spec"]["containers"][0]
+    assert (
+        "ports" in namespace.wait(POD, "box", lambda it: uid_of(it) != uid_of(first))["spec"]["containers"][0]
+    )
 
     namespace.edit(SANDBOX, "box", service=None)
     assert namespace.reaches(SANDBOX, "box", "DependenciesNotReady")["status"]["service"] == "box"
@@ -166,7 +191,9 @@ def test_an_object_of_the_same_name_is_taken_over_only_by_its_label(namespace):
     namespace.edit(SANDBOX, "box", shutdownTime=PAST)
     namespace.reaches(SANDBOX, "box", "SandboxExpired")
 
-    namespace.kubernetes.patch(namespace.path(POD, "box"), {"metadata": {"labels": {f"{A}adoptable": "true"}}})
+    namespace.kubernetes.patch(
+        namespace.path(POD, "box"), {"metadata": {"labels": {f"{A}adoptable": "true"}}}
+    )
     namespace.edit(SANDBOX, "box", operatingMode="Running", shutdownTime=None)
     pod = namespace.wait(POD, "box", owners)
     assert (uid_of(pod), owners(pod)) == (uid_of(stranger), [(SANDBOX, "box")])

@@ -21,7 +21,10 @@ def test_by_default_only_the_router_gets_in_and_only_public_addresses_are_reache
     assert (policy["spec"], owners(policy)) == (FRAME | rules, [(TEMPLATE, "main")])
     assert SELECTED.items() <= pod["metadata"]["labels"].items()
     assert namespace.get(TEMPLATE, "main")["metadata"]["labels"] == SELECTED
-    assert (pod["spec"]["dnsPolicy"], pod["spec"]["dnsConfig"]) == ("None", {"nameservers": ["8.8.8.8", "1.1.1.1"]})
+    assert (pod["spec"]["dnsPolicy"], pod["spec"]["dnsConfig"]) == (
+        "None",
+        {"nameservers": ["8.8.8.8", "1.1.1.1"]},
+    )
     assert pod["spec"]["automountServiceAccountToken"] is False
 
 

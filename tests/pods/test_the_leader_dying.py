@@ -21,7 +21,10 @@ def process_of(kubernetes, holder):
     pod = kubernetes.get(f"/api/v1/namespaces/{SYSTEM}/pods/{holder.split('_')[0]}")
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if uid_of(pod) in (process / "cgroup").read_text() and b"--pods" in (process / "cmdline").read_bytes():
+            if (
+                uid_of(pod) in (process / "cgroup").read_text()
+                and b"--pods" in (process / "cmdline").read_bytes()
+            ):
                 return int(process.name)
     raise AssertionError(f"{holder} has no process")
 
@@ -43,7 +46,9 @@ def test_no_sandbox_is_adopted_twice_or_leaked(namespace, kubernetes, background
     uids = {name: uid_of(it.result()) for name, it in zip(names, made, strict=True)}
 
     def bindings():
-        found = {name_of(it): it.get("status", {}).get("sandbox", {}).get("name") for it in namespace.all(CLAIM)}
+        found = {
+            name_of(it): it.get("status", {}).get("sandbox", {}).get("name") for it in namespace.all(CLAIM)
+        }
         return all(found.values()) and found
 
     bound = until(bindings, "every claim to be bound", timeout=2 * PATIENCE, interval=1)

@@ -123,7 +123,9 @@ class Namespace:
 
         def holds(it):
             found = condition(it, of)
-            return found.get("reason") == reason and found["observedGeneration"] == it["metadata"]["generation"]
+            return (
+                found.get("reason") == reason and found["observedGeneration"] == it["metadata"]["generation"]
+            )
 
         return self.wait(kind, name, holds)
 
@@ -159,13 +161,20 @@ class Namespace:
 
     def bound(self, claim):
         """The name of its Sandbox."""
-        return self.wait(CLAIM, claim, lambda it: "sandbox" in it.get("status", {}))["status"]["sandbox"]["name"]
+        return self.wait(CLAIM, claim, lambda it: "sandbox" in it.get("status", {}))["status"]["sandbox"][
+            "name"
+        ]
 
     def play_kubelet(self, pod, phase="Running", ready=True):
-        """A stand-in for a kubelet: it writes the status of an unscheduled Pod, at an address that nothing dials."""
+        """A stand-in for a kubelet: it writes an unscheduled Pod's status. Nothing dials the address."""
         self.wait(POD, pod)
         conditions = [{"type": "Ready", "status": str(ready)}]
-        status = {"phase": phase, "podIP": "192.0.2.1", "podIPs": [{"ip": "192.0.2.1"}], "conditions": conditions}
+        status = {
+            "phase": phase,
+            "podIP": "192.0.2.1",
+            "podIPs": [{"ip": "192.0.2.1"}],
+            "conditions": conditions,
+        }
         self.kubernetes.patch(f"{self.path(POD, pod)}/status", {"status": status})
 
     def warm(self, pool, count):

@@ -34,7 +34,10 @@ items:
               type: object
               required: [podTemplate]
               x-kubernetes-validations:
-              - rule: self.?volumeClaimTemplates == oldSelf.?volumeClaimTemplates
+              - rule: >-
+                  has(self.volumeClaimTemplates) && has(oldSelf.volumeClaimTemplates)
+                  ? self.volumeClaimTemplates == oldSelf.volumeClaimTemplates
+                  : has(self.volumeClaimTemplates) == has(oldSelf.volumeClaimTemplates)
                 message: volumeClaimTemplates is immutable
               properties:
                 podTemplate: &podTemplate
