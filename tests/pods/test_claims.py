@@ -157,6 +157,7 @@ def test_pod_metadata_stays_in_step_even_without_the_pool(namespace):
 
 def test_invalid_claims_name_the_cause_and_cost_the_pool_nothing(namespace):
     template = unscheduled({"annotations": {"set": "template"}}, {"env": [{"name": "SET"}]})
+    template["spec"]["volumes"] = [{"name": "config", "configMap": {"name": "a"}}]
     template["spec"]["containers"].append(
         {"name": "side", "image": PAUSE, "envFrom": [{"secretRef": {"name": "a"}}]}
     )
@@ -194,6 +195,7 @@ def test_invalid_claims_name_the_cause_and_cost_the_pool_nothing(namespace):
         "no-container": env("main", "no container absent", variable("NEW", "absent")),
         "no-volumes": volumes("strict", "Disallowed", "more"),
         "set-volume": volumes("main", "set already", "data"),
+        "mounted": volumes("main", "a volume of that name", "config"),
         "twice": volumes("main", "a name of its own", "more", "more"),
     }
     for name, (pool, spec, _, _) in invalid.items():

@@ -58,6 +58,25 @@ def test_on_replenish_hands_out_stale_members_and_refills_with_new(namespace):
     namespace.members("main", 1, is_newer)
 
 
+def test_a_member_from_a_former_template_stays_under_its_policy(namespace):
+    namespace.pool("main", 1)
+    [stale] = namespace.warm("main", 1)
+    namespace.create(TEMPLATE, "open", podTemplate=NEWER, networkPolicyManagement="Unmanaged")
+    namespace.edit(POOL, "main", sandboxTemplateRef={"name": "open"})
+    namespace.reaches(POOL, "main", "WarmPoolProgressing", "Progressing")
+    namespace.claim("claim", "main")
+    assert namespace.bound("claim") == stale
+    pod = namespace.wait(POD, stale, lambda it: f"{A}claim-uid" in it["metadata"]["labels"])
+    assert pod["metadata"]["labels"][f"{A}sandbox-template-ref-hash"] == fnv("main")
+
+
+def test_a_policy_that_changes_the_resolver_makes_members_stale(namespace):
+    namespace.pool("main", 1, {"type": "Recreate"})
+    namespace.members("main", 1, lambda it: "dnsPolicy" in it["spec"]["podTemplate"]["spec"])
+    namespace.edit(TEMPLATE, "main", networkPolicyManagement="Unmanaged")
+    namespace.members("main", 1, lambda it: "dnsPolicy" not in it["spec"]["podTemplate"]["spec"])
+
+
 def test_a_pool_says_why_it_cannot_fill_and_recovers(namespace):
     namespace.create(POOL, "main", sandboxTemplateRef={"name": "late"})
     namespace.fault(POOL, "main", "TemplateNotFound", "late")

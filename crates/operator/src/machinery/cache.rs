@@ -175,7 +175,12 @@ impl Cache {
     fn replace(&self, listed: HashMap<Key, Object>) {
         self.contents.borrow_mut().watched = listed.values().map(|it| version(it)).max().unwrap_or_default();
         self.keys().into_iter().filter(|key| !listed.contains_key(key)).for_each(|key| self.put(key, None));
-        listed.into_iter().for_each(|(key, object)| self.put(key, Some(object)));
+        for (key, object) in listed {
+            // This process may have written it since the list was made.
+            if self.get(&key).is_none_or(|held| version(&held) <= version(&object)) {
+                self.put(key, Some(object));
+            }
+        }
         let _ = self.filled.set(());
     }
 

@@ -22,7 +22,7 @@ use super::pod_metadata::{ADDED, Merged};
 use super::reporting::CREATE_PENDING;
 use super::resources::{
     BLUEPRINT_HASH, CLAIM, CLAIM_UID, CREATED_BY, LAUNCH_TYPE, POD_TEMPLATE_HASH, POOL_HASH, SANDBOX_NAME,
-    age, controls, pool_name,
+    TEMPLATE_REF, age, controls, pool_name,
 };
 use super::{Leader, blueprint, injection};
 use crate::machinery::cache::{Key, Object, Overtaken};
@@ -52,9 +52,13 @@ impl Leader<'_> {
         let template = self.template_of(&pool).await?;
         let merged = self.merge_pod_metadata(claim, &template.data["spec"]["podTemplate"]["metadata"])?;
         let spec = injection::spec(claim, &template)?;
-        let metadata = metadata(claim, &template, &merged);
 
         let member = self.choose(claim, &pool, &Freshness::new(&pool, blueprint::version(&template))).await?;
+        // A member from the pool's former template stays under that one's policy.
+        let origin = member
+            .as_ref()
+            .and_then(|it| self.templates.get(&Key::beside(it, it.annotations().get(TEMPLATE_REF)?)));
+        let metadata = metadata(claim, &origin.filter(|it| !is_deleting(it)).unwrap_or(template), &merged);
         let key = Key::of(member.as_ref().unwrap_or(claim));
         self.reserved.borrow_mut().insert(key.clone());
         let _reservation = Reservation(&self.reserved, key.clone());

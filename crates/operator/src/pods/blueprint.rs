@@ -42,7 +42,7 @@ pub fn spec(template: &DynamicObject) -> Value {
 
 /// Of what makes a pool's members stale when it changes, which no label or annotation does.
 pub fn version(template: &DynamicObject) -> String {
-    let spec = &template.data["spec"];
+    let spec = spec(template);
     let volumes =
         items(&spec["volumeClaimTemplates"]).iter().map(|it| json!([it["metadata"]["name"], it["spec"]]));
     let volumes: Value = volumes.collect();

@@ -27,15 +27,17 @@ pub fn spec(claim: &DynamicObject, template: &DynamicObject) -> Result<Value, Un
     for (index, entry) in entries.iter().enumerate() {
         let name = text(&entry["metadata"]["name"]);
         let is_namesake = |it: &Value| it["metadata"]["name"] == name;
+        let policy = text(&policies["volumeClaimTemplatesPolicy"]);
+        // An empty directory is a placeholder.
+        let is_displaced = |it: &Value| it["name"] == name && it["emptyDir"].is_null();
         let added = if name.is_empty() || entries[..index].iter().any(is_namesake) {
             Err("each needs a name of its own".into())
+        } else if policy == "Allowed"
+            && items(&spec["podTemplate"]["spec"]["volumes"]).iter().any(is_displaced)
+        {
+            Err("the template has a volume of that name, and its policy is not Overrides".into())
         } else {
-            add(
-                &mut spec["volumeClaimTemplates"],
-                entry,
-                &is_namesake,
-                text(&policies["volumeClaimTemplatesPolicy"]),
-            )
+            add(&mut spec["volumeClaimTemplates"], entry, &is_namesake, policy)
         };
         added.map_err(|why| {
             Unmet::new("VolumeClaimTemplatesError", format!("volume claim {name:?}: {why}"))
