@@ -202,3 +202,42 @@ fn cpu_of(runtime: Option<&VersionedSandboxCompat>) -> &str {
     let mut attributes = runtime.into_iter().flat_map(|runtime| &runtime.attributes);
     attributes.find(|it| it.key == "cpu_hash").map_or("", |it| &it.value)
 }
+
+#[cfg(test)]
+mod tests {
+    use hibernal_api::ate::{Container, Worker, WorkerResources, WorkerStatus};
+    use hibernal_api::node::Load;
+
+    use super::*;
+
+    #[test]
+    fn a_spare_and_then_the_image_outweigh_a_few_more_actors_but_not_many() {
+        let mut template = TemplateRecord::default();
+        template.metadata_mut().uid = "template".into();
+        template.template.containers.push(Container { image: "image".into(), ..Default::default() });
+        let score = |actors, spare: &str, image: &str| {
+            let capacity = Some(WorkerResources { actors: 100, ..Default::default() });
+            let status = Some(WorkerStatus { capacity, ..Default::default() });
+            let member = Member {
+                worker: Worker { metadata: Some(Default::default()), status, ..Default::default() },
+                standing: Standing::Live,
+                registration: Default::default(),
+                load: Load {
+                    actors,
+                    spares: vec![spare.into()],
+                    images: vec![image.into()],
+                    ..Default::default()
+                },
+                sent: Default::default(),
+            };
+            member.score(None, &template)
+        };
+        let best_first = [
+            score(4, "template", "image"),
+            score(2, "other", "image"),
+            score(0, "other", "other"),
+            score(20, "template", "image"),
+        ];
+        assert!(best_first.is_sorted_by(|a, b| a > b), "{best_first:?}");
+    }
+}
