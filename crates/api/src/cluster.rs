@@ -37,6 +37,12 @@ pub struct Registration {
     pub nonce: u64,
 }
 
+impl Registration {
+    pub fn name(&self) -> &str {
+        self.worker.metadata.as_ref().map_or("", |metadata| &metadata.name)
+    }
+}
+
 /// A lease, which a node counts from before it asked.
 #[derive(Clone, Debug)]
 pub struct Terms {

@@ -59,6 +59,23 @@ pub fn is_subdomain(text: &str) -> bool {
     text.len() <= MAX_SUBDOMAIN_LENGTH && text.split('.').all(|part| part.parse::<Label>().is_ok())
 }
 
+/// The key of a Kubernetes label or annotation.
+pub fn is_label_key(text: &str) -> bool {
+    match text.split_once('/') {
+        Some((prefix, name)) => is_subdomain(prefix) && is_label_word(name),
+        None => is_label_word(text),
+    }
+}
+
+/// A Kubernetes label's value, or its key after the prefix.
+pub fn is_label_word(text: &str) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= MAX_LABEL_LENGTH
+        && text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
+}
+
 /// Names one actor; written `atespace/name`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ActorKey {

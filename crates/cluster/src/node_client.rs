@@ -45,7 +45,7 @@ impl Dialer {
 
 impl NodeDialer for Dialer {
     fn node(&self, registration: &Registration, fence: i64) -> Arc<dyn Node> {
-        let worker = registration.worker.metadata.as_ref().map_or("", |metadata| &metadata.name);
+        let worker = registration.name();
         let (address, nonce) = (registration.address.as_str(), registration.nonce);
         let (mut links, now) = (self.links.lock(), Instant::now());
         let key = (worker.to_owned(), address.to_owned());

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import secrets
-import signal
 import ssl
 import subprocess
 from pathlib import Path
@@ -18,6 +17,7 @@ from rig.atespace import unique
 from rig.certificates import PEM, Authority
 from rig.network import SUBNET
 from rig.paths import ROOT
+from rig.pausing import paused
 from rig.waiting import PATIENCE, until
 
 CHART = ROOT / "deploy/helm/hibernal"
@@ -99,13 +99,8 @@ class Kubernetes:
         for file in (CHART / "crds").iterdir():
             until(lambda file=file: self.get(f"/apis/ate.dev/v1/{file.stem}"), file.stem)
 
-    @contextlib.contextmanager
     def paused(self):
-        self._server.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._server.send_signal(signal.SIGCONT)
+        return paused(self._server)
 
     def spawn(self, name, *flags):
         """Runs one of Kubernetes' programs on its host, until `close`."""

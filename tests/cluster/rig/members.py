@@ -14,6 +14,7 @@ from rig import footprint
 from rig.api import Api, ate
 from rig.atespace import unique
 from rig.paths import BINARY
+from rig.pausing import paused
 from rig.server import environment
 from rig.snapshots import file_sizes
 from rig.waiting import PATIENCE, until
@@ -96,13 +97,8 @@ class Member:
         self.stop()
         self.start()
 
-    @contextlib.contextmanager
     def paused(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
+        return paused(self.process)
 
     def cut_off(self, *others):
         """From these members, or if none is given from everything."""

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use crate::ate::{DeleteOptions, ListOptions, ObjectRef, ResourceMetadata, Selector};
 use crate::field::{Checked, Field};
-use crate::names::{Label, MAX_LABEL_LENGTH, MAX_SUBDOMAIN_LENGTH, is_subdomain};
+use crate::names::{Label, MAX_LABEL_LENGTH, MAX_SUBDOMAIN_LENGTH, is_label_key, is_label_word};
 
 const MAX_PAGE_SIZE: i32 = 1000;
 
@@ -93,12 +93,8 @@ pub fn labels(at: &Field, labels: &BTreeMap<String, String>, count: RangeInclusi
     at.count(labels.len(), count)?;
     for (key, value) in labels {
         at.at_most(key, MAX_SUBDOMAIN_LENGTH + 1 + MAX_LABEL_LENGTH)?;
-        let valid_key = match key.split_once('/') {
-            Some((prefix, name)) => is_subdomain(prefix) && is_label_word(name),
-            None => is_label_word(key),
-        };
         let at = at.index(format_args!("{key:?}"));
-        at.ensure(valid_key, format_args!("invalid key; after an optional DOMAIN/, use {SYNTAX}"))?;
+        at.ensure(is_label_key(key), format_args!("invalid key; after an optional DOMAIN/, use {SYNTAX}"))?;
         at.ensure(value.is_empty() || is_label_word(value), format_args!("invalid value; use {SYNTAX}"))?;
     }
     Ok(())
@@ -107,14 +103,6 @@ pub fn labels(at: &Field, labels: &BTreeMap<String, String>, count: RangeInclusi
 pub fn ports(at: &Field, ports: &[i32], fewest: usize) -> Checked {
     at.each(ports, fewest..=16, |at, port| at.within(*port, 1..=65535))?;
     at.distinct("", ports)
-}
-
-fn is_label_word(text: &str) -> bool {
-    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= MAX_LABEL_LENGTH
-        && text.starts_with(alphanumeric)
-        && text.ends_with(alphanumeric)
-        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
 }
 
 /// Sample manifests are written for `envsubst`, and forgetting to run it is a common slip.

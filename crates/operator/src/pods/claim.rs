@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Leader;
 use super::children::{children_of, delete_children};
 use super::pod::is_serving;
-use super::reporting::{fault_in, mirrored, state};
+use super::reporting::{expired, fault_in, mirrored, state};
 use super::resources::{CLAIM, text, time, time_until};
 use crate::machinery::cache::{Key, Object};
 use crate::machinery::conditions::{Unmet, condition_of, is_true};
@@ -72,10 +72,7 @@ impl Leader<'_> {
     }
 
     async fn expire_claim(&self, claim: &Object) -> Result<()> {
-        let ready = state(claim, "Ready", ["False", "ClaimExpired", "its lifecycle has ended"]);
-        // Finished stays, since the expiry may rest on it.
-        let conditions = [Some(ready), mirrored(claim, condition_of(claim, "Finished"))];
-        let status = json!({"conditions": Value::from_iter(conditions.into_iter().flatten())});
+        let status = expired(claim, "ClaimExpired", "its lifecycle has ended");
         let claim = self.report(&self.claims, claim, status).await?;
         match claim.data["spec"]["lifecycle"]["shutdownPolicy"].as_str() {
             Some("Delete") => self.claims.delete(&claim, DeleteParams::background()).await,

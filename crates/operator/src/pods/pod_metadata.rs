@@ -1,6 +1,7 @@
 //! A claim's `additionalPodMetadata`: what it may hold, and keeping its Sandbox in step with it.
 
 use anyhow::Result;
+use hibernal_api::names::{is_label_key, is_label_word};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
@@ -81,7 +82,7 @@ impl Leader<'_> {
         if !is_within(domain_of(key)?, &allowed) {
             return Err(format!("is not under {}", allowed.join(" or ")));
         }
-        if !value.is_empty() && !is_name(value) {
+        if !value.is_empty() && !is_label_word(value) {
             return Err(format!("cannot have the value {value:?}"));
         }
         Ok(())
@@ -97,20 +98,8 @@ fn check_annotation(key: &str) -> Result<(), String> {
 
 /// Empty if it has none. A malformed key is refused here, before it costs the pool a member.
 fn domain_of(key: &str) -> Result<&str, String> {
-    let is_part = |it: &str| is_name(it) && !it.contains(|it: char| it == '_' || it.is_ascii_uppercase());
-    match key.split_once('/') {
-        None if is_name(key) => Ok(""),
-        Some((domain, name)) if is_name(name) && domain.len() <= 253 && domain.split('.').all(is_part) => {
-            Ok(domain)
-        }
-        _ => Err("is not a valid key".into()),
-    }
-}
-
-fn is_name(text: &str) -> bool {
-    let is_plain = |it: char| it.is_ascii_alphanumeric();
-    let has_plain_ends = text.starts_with(is_plain) && text.ends_with(is_plain);
-    text.len() <= 63 && has_plain_ends && text.chars().all(|it| is_plain(it) || "-_.".contains(it))
+    let domain = key.split_once('/').map_or("", |(domain, _)| domain);
+    if is_label_key(key) { Ok(domain) } else { Err("is not a valid key".into()) }
 }
 
 fn is_within(domain: &str, parents: &[&str]) -> bool {

@@ -63,6 +63,13 @@ pub fn mirrored(object: &DynamicObject, condition: &Value) -> Option<Value> {
     Some(copy.into())
 }
 
+/// The status of what has expired. Finished stays, since the expiry may rest on it.
+pub fn expired(object: &DynamicObject, reason: &str, message: &str) -> Value {
+    let ready = state(object, "Ready", ["False", reason, message]);
+    let conditions = [Some(ready), mirrored(object, condition_of(object, "Finished"))];
+    json!({"conditions": Value::from_iter(conditions.into_iter().flatten())})
+}
+
 impl Leader<'_> {
     /// Writes the status. Events come from the first of its conditions.
     pub(super) async fn report(&self, cache: &Cache, object: &Object, status: Value) -> Result<Object> {

@@ -6,7 +6,7 @@ use kube::api::{DeleteParams, DynamicObject};
 use serde_json::json;
 
 use super::children::{Parent, children_of, delete_children, in_the_way};
-use super::reporting::{INVALID_CONFIGURATION, fault_in};
+use super::reporting::{INVALID_CONFIGURATION, expired, fault_in};
 use super::resources::{NAME_HASH, controls, time, time_until};
 use super::sandbox_status::{self, Observed};
 use super::{Leader, pod, service};
@@ -113,7 +113,8 @@ impl Leader<'_> {
     }
 
     async fn expire_sandbox(&self, sandbox: &Object) -> Result<()> {
-        let sandbox = self.report(&self.sandboxes, sandbox, sandbox_status::expired(sandbox)).await?;
+        let status = expired(sandbox, "SandboxExpired", "its shutdownTime has passed");
+        let sandbox = self.report(&self.sandboxes, sandbox, status).await?;
         self.remove_pod(&sandbox).await?;
         delete_children(&sandbox, &self.services).await?;
         if sandbox.data["spec"]["shutdownPolicy"] == "Delete" {

@@ -6,7 +6,7 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::pod::{addresses, is_serving};
-use super::reporting::{mirrored, state, verdict};
+use super::reporting::{state, verdict};
 use super::resources::{NAME_HASH, name_hash, text};
 use crate::machinery::cache::Object;
 use crate::machinery::conditions::{Unmet, condition_of};
@@ -22,12 +22,6 @@ pub struct Observed<'a> {
 
 pub fn is_to_be_suspended(sandbox: &DynamicObject) -> bool {
     sandbox.data["spec"]["operatingMode"] == "Suspended"
-}
-
-pub fn expired(sandbox: &DynamicObject) -> Value {
-    let ready = state(sandbox, "Ready", ["False", "SandboxExpired", "its shutdownTime has passed"]);
-    let conditions = [Some(ready), mirrored(sandbox, condition_of(sandbox, "Finished"))];
-    json!({"conditions": Value::from_iter(conditions.into_iter().flatten())})
 }
 
 impl Observed<'_> {

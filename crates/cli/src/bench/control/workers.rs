@@ -50,8 +50,7 @@ struct Fleet(HashMap<String, Arc<Worker>>);
 
 impl NodeDialer for Fleet {
     fn node(&self, registration: &Registration, _fence: i64) -> Arc<dyn Node> {
-        let worker = registration.worker.metadata.as_ref().map_or("", |metadata| &metadata.name);
-        self.0.get(worker).cloned().unwrap_or_default()
+        self.0.get(registration.name()).cloned().unwrap_or_default()
     }
 }
 
