@@ -1,5 +1,7 @@
 """What an actor prints."""
 
+import pytest
+
 from rig.api import refused
 from rig.atespace import MIB
 
@@ -62,6 +64,14 @@ def test_logs_are_bounded_and_keep_the_newest_lines(server, actor):
     assert "oldest" not in logs
     assert MIB < len(logs) <= 8 * MIB
     assert sum(file.stat().st_size for file in (server.data_dir / "logs" / actor.uid).iterdir()) <= 9 * MIB
+
+
+@pytest.mark.parametrize("save", ["suspend", "checkpoint"])
+def test_a_snapshot_loses_no_line_that_the_node_had_yet_to_read(actor, save):
+    # Long lines would be read at once. Each of these takes 40 bytes of the log's rate.
+    actor.sh("head -c 160000 /dev/zero | tr '\\0' '\\n' >&3; echo last >&3")
+    getattr(actor, save)()
+    assert actor.logs(tail=1) == "last\n"
 
 
 def test_a_tail_gives_the_last_lines_and_then_follows_with_no_gap(server, actor):

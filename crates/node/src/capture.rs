@@ -87,6 +87,8 @@ async fn fill(mut writer: Writer, running: &Running, fidelity: SnapshotFidelity)
     let sandbox = Arc::clone(&running.sandbox);
     ensure!(!sandbox.has_ended(), "its workload has ended");
     if fidelity == SnapshotFidelity::Memory {
+        // gVisor's checkpoint empties the pipes that it holds.
+        running.recorder.catch_up();
         sandbox
             .checkpoint(writer.memory_dir())
             .instrument(info_span!("save memory"))

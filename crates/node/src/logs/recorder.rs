@@ -1,12 +1,13 @@
 //! Copying a sandbox's output into its actor's log.
 
 use std::fmt::Display;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, iter};
 
 use hibernal_api::ate::ActorCrash;
 use hibernal_sandbox::{OUTPUT_BUFFER, Sandbox};
+use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
@@ -23,18 +24,26 @@ const LONGEST_LINE: usize = 500;
 pub struct Recorder {
     containers: Arc<Log>,
     lifecycle: Arc<Log>,
+    sources: Vec<Arc<Source>>,
     finishing: DropGuard,
     pumps: TaskTracker,
 }
 
 impl Recorder {
     pub(super) fn start(containers: Arc<Log>, lifecycle: Arc<Log>, sandbox: &Sandbox) -> io::Result<Self> {
-        let (finishing, pumps) = (CancellationToken::new(), TaskTracker::new());
+        let (finishing, pumps, mut sources) = (CancellationToken::new(), TaskTracker::new(), Vec::new());
         for (output, container) in sandbox.outputs()?.into_iter().zip(&sandbox.spec().containers) {
-            pumps.spawn(pump(output, container.name.clone(), containers.clone(), finishing.clone()));
+            let (container, log) = (container.name.clone(), containers.clone());
+            let source = Arc::new(Source { output, container, log, turn: Mutex::default() });
+            sources.push(source.clone());
+            let finishing = finishing.clone();
+            pumps.spawn(async move {
+                finishing.run_until_cancelled(source.flow()).await;
+                source.drain();
+            });
         }
         pumps.close();
-        Ok(Self { containers, lifecycle, finishing: finishing.drop_guard(), pumps })
+        Ok(Self { containers, lifecycle, sources, finishing: finishing.drop_guard(), pumps })
     }
 
     /// Adds a line to the lifecycle log.
@@ -47,6 +56,11 @@ impl Recorder {
         for chunk in text.chunks(CHUNK_BYTES) {
             pace(self.containers.append(container, chunk)).await;
         }
+    }
+
+    /// Logs at once what a paused sandbox has written.
+    pub fn catch_up(&self) {
+        self.sources.iter().for_each(|source| source.drain());
     }
 
     /// Logs what the sandbox has written so far, and no more.
@@ -74,23 +88,31 @@ async fn pace(written: usize) {
     tokio::time::sleep(Duration::from_secs_f64(written as f64 / BYTES_PER_SECOND)).await;
 }
 
-async fn pump(output: pipe::Receiver, container: String, log: Arc<Log>, finishing: CancellationToken) {
-    // The buffer lives for one read, so that an idle actor holds none.
-    let copy = |read: &dyn Fn(&mut [u8]) -> io::Result<usize>| {
-        let mut chunk = [0; CHUNK_BYTES];
-        read(&mut chunk).ok().map(|length| log.append(&container, &chunk[..length]))
-    };
-    let flow = async {
-        while output.readable().await.is_ok() {
-            let written = copy(&|chunk| output.try_read(chunk)).unwrap_or_default();
-            pace(written).await;
+/// One container's output, on its way to the log.
+struct Source {
+    output: pipe::Receiver,
+    container: String,
+    log: Arc<Log>,
+    /// Held from a read to its append, which keeps the order.
+    turn: Mutex<()>,
+}
+
+impl Source {
+    async fn flow(&self) {
+        while self.output.readable().await.is_ok() {
+            pace(self.copy(|chunk| self.output.try_read(chunk)).unwrap_or_default()).await;
         }
-    };
-    finishing.run_until_cancelled(flow).await;
-    // Straight from the pipe, since the runtime may not have heard of its last bytes yet.
-    for _ in 0..=OUTPUT_BUFFER / CHUNK_BYTES {
-        if copy(&|chunk| Ok(rustix::io::read(&output, chunk)?)).is_none() {
-            break;
-        }
+    }
+
+    /// Straight from the pipe, since the runtime may not have heard of its last bytes yet.
+    fn drain(&self) {
+        let copies = iter::from_fn(|| self.copy(|chunk| Ok(rustix::io::read(&self.output, chunk)?)).ok());
+        copies.take(OUTPUT_BUFFER / CHUNK_BYTES + 1).for_each(drop);
+    }
+
+    /// The buffer lives for one read, so that an idle actor holds none.
+    fn copy(&self, read: impl FnOnce(&mut [u8]) -> io::Result<usize>) -> io::Result<usize> {
+        let (_turn, mut chunk) = (self.turn.lock(), [0; CHUNK_BYTES]);
+        read(&mut chunk).map(|length| self.log.append(&self.container, &chunk[..length]))
     }
 }
