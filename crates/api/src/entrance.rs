@@ -1,7 +1,7 @@
 //! What the ingress, the node and the control plane share: the way into a running actor.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +21,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// It is called on the threads that serve requests, so it must be quick. A slow client may hold it for
 /// long, so it must not keep the sandbox alive.
 pub trait Dialer: Send + Sync + 'static {
-    fn socket(&self) -> io::Result<(TcpSocket, Ipv4Addr)>;
+    fn socket(&self) -> io::Result<(TcpSocket, IpAddr)>;
+}
+
+/// In this process's own network.
+impl Dialer for IpAddr {
+    fn socket(&self) -> io::Result<(TcpSocket, IpAddr)> {
+        Ok((if self.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? }, *self))
+    }
 }
 
 /// Finds the entrance of an actor that has an instance on this node.
@@ -35,6 +42,21 @@ pub trait Directory: Send + Sync + 'static {
 pub trait Waker: Send + Sync + 'static {
     /// Waits out any operation under way, a suspend too, then resumes the actor. `Ok` if it is running.
     async fn wake(&self, actor: &ActorKey) -> Result<(), tonic::Status>;
+}
+
+/// Finds the Pods of Agent Sandbox's Sandboxes, whose namespaces stand where atespaces would.
+#[async_trait]
+pub trait PodRouter: Send + Sync + 'static {
+    fn route(&self, sandbox: &ActorKey) -> Option<PodRoute>;
+
+    /// Resumes it if it allows that, and waits until its Pod is ready and has a route.
+    async fn wake(&self, sandbox: &ActorKey) -> Result<(), tonic::Status>;
+}
+
+#[derive(Clone)]
+pub struct PodRoute {
+    pub sandbox_uid: Arc<str>,
+    pub entrance: Entrance,
 }
 
 /// The way into one running instance of an actor.

@@ -29,12 +29,8 @@ impl Label {
     pub fn as_str(&self) -> &str {
         &self.0
     }
-}
 
-impl FromStr for Label {
-    type Err = NameError;
-
-    fn from_str(text: &str) -> Result<Self, NameError> {
+    pub fn check(text: &str) -> Result<(), NameError> {
         let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
         if text.is_empty() {
             Err(NameError::Empty)
@@ -43,8 +39,16 @@ impl FromStr for Label {
         } else if !text.bytes().all(allowed) || text.starts_with('-') || text.ends_with('-') {
             Err(NameError::Malformed(text.to_owned()))
         } else {
-            Ok(Self(text.into()))
+            Ok(())
         }
+    }
+}
+
+impl FromStr for Label {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        Self::check(text).map(|()| Self(text.into()))
     }
 }
 

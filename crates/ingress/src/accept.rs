@@ -16,6 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::Listener;
 use crate::gateway::Worker;
 use crate::nodes::{PULSE_PROTOCOL, send_pulses};
+use crate::router::Caller;
 use crate::session::{Origin, Session};
 
 /// From accepting a connection to its first request that is let in.
@@ -84,8 +85,13 @@ async fn serve(
     tls: Option<TlsAcceptor>,
     connect_only: bool,
 ) -> io::Result<()> {
+    let origin = match (worker.router, tls.is_some()) {
+        (Some(open_to), is_secure) => {
+            Origin::Router(Caller::new(stream.peer_addr()?.ip(), is_secure, open_to))
+        }
+        (None, is_secure) => Origin::Listener { connect_only, is_secure },
+    };
     let (stream, deadline) = (Socket::new(TcpStream::from_std(stream)?), Instant::now() + ADMISSION_TIMEOUT);
-    let origin = Origin::Listener { connect_only, is_secure: tls.is_some() };
     match tls {
         None => Session::new(worker, origin, None).serve(stream, Some(deadline)).await,
         // Boxed so that plain connections do not carry room for TLS.

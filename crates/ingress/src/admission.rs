@@ -86,7 +86,7 @@ impl Session {
 
     fn token<'a>(&'a self, head: &'a Parts) -> Option<&'a HeaderValue> {
         match &self.origin {
-            Origin::Listener { .. } => head.headers.get(&target::TOKEN),
+            Origin::Listener { .. } | Origin::Router(_) => head.headers.get(&target::TOKEN),
             Origin::Tunnel { token, .. } => token.as_ref(),
         }
     }

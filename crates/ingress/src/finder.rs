@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use hibernal_api::cached::Recent;
 use hibernal_api::cluster::{Route, Router};
-use hibernal_api::entrance::{Directory, Waker};
+use hibernal_api::entrance::{Directory, PodRouter, Waker};
 use hibernal_api::gate::Pass;
 use hibernal_api::names::ActorKey;
 use parking_lot::Mutex;
@@ -28,6 +28,11 @@ pub trait Finder: Send + Sync {
 
     /// `node` has said that the actor is at `route`, or that it does not know where.
     fn correct(&self, _actor: &ActorKey, _node: &Node, _route: Option<Route>) {}
+
+    /// What a refusal calls it.
+    fn name(&self, actor: &ActorKey) -> String {
+        format!("actor {actor}")
+    }
 }
 
 /// For `up`, where every actor is in this process.
@@ -44,6 +49,25 @@ impl Finder for Alone {
 
     async fn wake(&self, actor: &ActorKey) -> Result<Option<Way>, Status> {
         self.waker.wake(actor).await.map(|()| self.enter(actor))
+    }
+}
+
+/// For the router of the Pod model.
+pub struct Pods(pub Arc<dyn PodRouter>);
+
+#[async_trait]
+impl Finder for Pods {
+    fn enter(&self, sandbox: &ActorKey) -> Option<Way> {
+        let route = self.0.route(sandbox)?;
+        Some((route.entrance.admit()?, Server::Pod { key: sandbox.clone(), route }))
+    }
+
+    async fn wake(&self, sandbox: &ActorKey) -> Result<Option<Way>, Status> {
+        self.0.wake(sandbox).await.map(|()| self.enter(sandbox))
+    }
+
+    fn name(&self, sandbox: &ActorKey) -> String {
+        format!("Sandbox {sandbox}")
     }
 }
 

@@ -8,17 +8,17 @@ use std::time::Duration;
 use async_trait::async_trait;
 use hibernal_api::access::{Admission, Proof, Warden};
 use hibernal_api::cluster::Router;
-use hibernal_api::entrance::{Directory, Waker};
+use hibernal_api::entrance::{Directory, PodRouter, Waker};
 use hibernal_api::names::ActorKey;
 use hibernal_proxy::{Http2Limits, Pools, Thread, Threads};
 use tokio::runtime::Handle;
 use tonic::Status;
 
-use crate::finder::{Alone, Finder, Relaying, Routes};
+use crate::finder::{Alone, Finder, Pods, Relaying, Routes};
 use crate::nodes::{Nodes, Toward};
 use crate::parking::Lot;
 use crate::server::Server;
-use crate::{EventSource, FrontEnd, accept};
+use crate::{EventSource, FrontEnd, OpenTo, accept};
 
 /// The windows leave room for other streams while a few uploads are parked or slow.
 const HTTP2: Http2Limits = Http2Limits { streams: 1024, windows: 16 };
@@ -65,6 +65,7 @@ enum Role {
     Alone,
     Gateway,
     Relay,
+    Router(OpenTo),
 }
 
 /// What one thread works with.
@@ -76,6 +77,8 @@ pub struct Worker {
     pub lot: Arc<Lot>,
     /// Whether users' requests go to relays.
     pub hands_on: bool,
+    /// Set if requests name Sandboxes, and not actors.
+    pub router: Option<OpenTo>,
     pub front_end: Option<Arc<dyn FrontEnd>>,
     pub events: Option<Arc<dyn EventSource>>,
 }
@@ -123,16 +126,28 @@ impl Gateway {
         Ok(relay)
     }
 
+    /// The router of the Pod model, whose requests name Sandboxes.
+    pub fn start_router(
+        listeners: Vec<Listener>,
+        config: Config,
+        open_to: OpenTo,
+        pods: Arc<dyn PodRouter>,
+        warden: Arc<dyn Warden>,
+    ) -> io::Result<Self> {
+        Self::new(Role::Router(open_to), config, Box::new(Pods(pods)), warden)?.listen(listeners)
+    }
+
     fn new(role: Role, config: Config, finder: Box<dyn Finder>, warden: Arc<dyn Warden>) -> io::Result<Self> {
         let lot = Lot::new(&config, finder, runtime()?);
         let Config { domain, front_end, events, .. } = config;
         let (hands_on, cores) = (role == Role::Gateway, hibernal_api::cores());
+        let router = if let Role::Router(open_to) = role { Some(open_to) } else { None };
         let worker = move |mut thread: Thread| {
             thread.waits_for_clients = role == Role::Relay;
-            Worker { thread, pools: Rc::default(), domain, warden, lot, hands_on, front_end, events }
+            Worker { thread, pools: Rc::default(), domain, warden, lot, hands_on, router, front_end, events }
         };
         // Actors need the other half, and a busier thread does more for each wake-up.
-        let threads = if hands_on { cores } else { cores.div_ceil(2) };
+        let threads = if hands_on || router.is_some() { cores } else { cores.div_ceil(2) };
         Threads::start("ingress", threads, HTTP2, worker).map(Self)
     }
 

@@ -68,11 +68,12 @@ impl Lot {
         let (started, mut attempt) = (Instant::now(), self.join(actor));
         let finished = timeout(self.wake_timeout, attempt.wait_for(Option::is_some)).await;
         METRICS.ingress_wait_seconds.observe(started.elapsed().as_secs_f64());
+        let name = || self.finder.name(actor);
         let finished = finished.map_err(|_| {
-            let reason = format!("actor {actor} is still waking after {:?}; try again", self.wake_timeout);
+            let reason = format!("{} is still waking after {:?}; try again", name(), self.wake_timeout);
             Refusal::new(StatusCode::GATEWAY_TIMEOUT, reason)
         })?;
-        finished.ok().and_then(|outcome| outcome.clone()).unwrap_or_else(|| Err(internal_failure(actor)))
+        finished.ok().and_then(|outcome| outcome.clone()).unwrap_or_else(|| Err(internal_failure(&name())))
     }
 
     fn join(self: &Arc<Self>, actor: &ActorKey) -> watch::Receiver<Outcome> {
@@ -96,7 +97,7 @@ impl Lot {
     }
 
     async fn wake(&self, actor: &ActorKey) -> Result<Way, Refusal> {
-        let started = Instant::now();
+        let (started, name) = (Instant::now(), || self.finder.name(actor));
         let (mut retry, mut pause, mut paused) = (FIRST_RETRY, FIRST_PAUSE, Duration::ZERO);
         loop {
             match self.finder.wake(actor).await {
@@ -105,7 +106,7 @@ impl Lot {
                     // Another suspend got in first, or a crash is not on record yet. Only the pauses
                     // count against the budget, as a run of slow suspends is no failure.
                     if paused >= self.budget || started.elapsed() >= self.wake_timeout {
-                        return Err(Refusal::unavailable(format!("actor {actor} is not taking requests")));
+                        return Err(Refusal::unavailable(format!("{} is not taking requests", name())));
                     }
                     sleep(pause).await;
                     paused += pause;
@@ -114,7 +115,7 @@ impl Lot {
                 Err(status) => {
                     let delay = retry.mul_f64(1.0 + RETRY_JITTER * fastrand::f64());
                     if !self.retried.contains(&status.code()) || started.elapsed() + delay > self.budget {
-                        return Err(refusal(actor, &status));
+                        return Err(refusal(&name(), &status));
                     }
                     sleep(delay).await;
                     retry = retry.mul_f64(RETRY_GROWTH);
@@ -124,7 +125,7 @@ impl Lot {
     }
 }
 
-fn refusal(actor: &ActorKey, status: &Status) -> Refusal {
+fn refusal(name: &str, status: &Status) -> Refusal {
     let code = match status.code() {
         Code::NotFound => StatusCode::NOT_FOUND,
         Code::Aborted | Code::FailedPrecondition | Code::ResourceExhausted | Code::Unavailable => {
@@ -134,16 +135,13 @@ fn refusal(actor: &ActorKey, status: &Status) -> Refusal {
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
         _ => {
-            tracing::warn!("cannot wake actor {actor} for a request: {status}");
-            return internal_failure(actor);
+            tracing::warn!("cannot wake {name} for a request: {status}");
+            return internal_failure(name);
         }
     };
-    Refusal::new(code, format!("cannot wake actor {actor}: {}", status.message()))
+    Refusal::new(code, format!("cannot wake {name}: {}", status.message()))
 }
 
-fn internal_failure(actor: &ActorKey) -> Refusal {
-    Refusal::new(
-        StatusCode::INTERNAL_SERVER_ERROR,
-        format!("cannot wake actor {actor}; see the server's log"),
-    )
+fn internal_failure(name: &str) -> Refusal {
+    Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot wake {name}; see the server's log"))
 }

@@ -101,7 +101,7 @@ impl Session {
         lease: Lease<Server>,
     ) -> Answer {
         let service = match lease.pool().upstream {
-            Server::Actor { .. } => *port,
+            Server::Actor { .. } | Server::Pod { .. } => *port,
             Server::Node(_) => {
                 target::label(&mut request.head.headers, actor, *port, hops + 1);
                 RELAY_SERVICE

@@ -25,8 +25,9 @@ use tracing::field::Empty;
 use crate::admission::{Admitted, Public};
 use crate::gateway::Worker;
 use crate::relay::Label;
+use crate::router::Caller;
 use crate::server::Server;
-use crate::{Claim, browser, events, target};
+use crate::{Claim, browser, events, router, target};
 
 pub type Answer = Result<Response<Reply<Server>>, Refusal>;
 
@@ -42,6 +43,8 @@ pub enum Origin {
         port: u16,
         token: Option<HeaderValue>,
     },
+    /// A listener of the Pod model's router.
+    Router(Caller),
 }
 
 /// What the requests of one connection share. Most connections ask for one actor again and again.
@@ -94,6 +97,7 @@ impl Session {
         let body = Upload::new(body, head.version);
         // All but the last are boxed, to keep small the future that every request copies.
         let answer = match self.origin {
+            Origin::Router(ref caller) => Ok(Box::pin(self.route(caller, busy, &mut head, body)).await),
             _ if head.method == Method::CONNECT => Box::pin(self.open_tunnel(busy, &mut head)).await,
             Origin::Listener { connect_only: true, .. } => Box::pin(self.only_connect(&head)).await,
             Origin::Listener { is_secure, .. } if head.uri.path() == ENTER_PATH => {
@@ -141,6 +145,7 @@ impl Session {
         }
         match &self.origin {
             Origin::Listener { .. } => target::of(head, domain),
+            Origin::Router(_) => router::target_of(&head.headers),
             Origin::Tunnel { actor, port, .. } => Ok(target::new(actor, *port)),
         }
     }
@@ -161,10 +166,8 @@ impl Session {
             },
         };
         busy.welcome();
-        let (port, last_pool) = (target.port, self.last_pool.borrow().upgrade());
-        let last_pool = last_pool
-            .filter(|pool| matches!(&pool.upstream, Server::Actor { key, .. } if target::is(&target, key)));
-        let lease = match last_pool.and_then(Pool::admit) {
+        let port = target.port;
+        let lease = match self.last_lease(&target) {
             Some(lease) => lease,
             None if self.worker.hands_on => {
                 let label = Label { actor: target::actor(&target)?, port, hops: 0 };
@@ -173,6 +176,13 @@ impl Session {
             None => Box::pin(async { self.enter(&target::actor(&target)?).await }).await?,
         };
         outgoing(head)?.send(body, lease, port, &self.worker.thread, busy).await
+    }
+
+    #[inline]
+    pub fn last_lease(&self, target: &Target<'_>) -> Option<Lease<Server>> {
+        let pool = self.last_pool.borrow().upgrade()?;
+        pool.upstream.key().filter(|key| target::is(target, key))?;
+        pool.admit()
     }
 
     /// Looks the actor up, and parks if no way to it is open.
@@ -225,7 +235,7 @@ impl Session {
 
 /// A user's request, as its actor will get it.
 #[inline]
-fn outgoing(head: &mut Parts) -> Result<Outgoing<'_>, Refusal> {
+pub fn outgoing(head: &mut Parts) -> Result<Outgoing<'_>, Refusal> {
     let request = Outgoing::new(head, target::is_gateways)?;
     browser::hide_cookie(&mut request.head.headers);
     traces::pass_on(&mut request.head.headers);

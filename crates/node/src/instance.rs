@@ -1,7 +1,7 @@
 //! An actor's running sandbox, and the watch for its end.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -56,8 +56,8 @@ pub struct Running {
 struct ActorNetwork(Weak<Network>);
 
 impl Dialer for ActorNetwork {
-    fn socket(&self) -> io::Result<(TcpSocket, Ipv4Addr)> {
-        Ok((self.0.upgrade().ok_or(io::ErrorKind::ConnectionAborted)?.socket()?, ACTOR_ADDRESS))
+    fn socket(&self) -> io::Result<(TcpSocket, IpAddr)> {
+        Ok((self.0.upgrade().ok_or(io::ErrorKind::ConnectionAborted)?.socket()?, ACTOR_ADDRESS.into()))
     }
 }
 

@@ -10,4 +10,5 @@ mod pools;
 pub use lookups::Lookups;
 pub use operator::{Controllers, Operator};
 pub use pods::PodModel;
+pub use pods::router::{RouteKeeper, SandboxWarden};
 pub use pools::{Extras, Pools, Settings};

@@ -8,8 +8,20 @@ logFormat: text
 # What the names of the cluster's Services end in.
 clusterDomain: cluster.local
 
-# It also takes args, env, volumes, volumeMounts, podAnnotations, nodeSelector, tolerations and
-# priorityClassName.
+# Who may reach every Sandbox through the router with no token: nobody, port-forward or everyone.
+routerOpenTo: nobody
+# A kubernetes.io/tls Secret. With it, the router serves TLS on port 8443 too.
+tlsSecret: ""
+# How long a router goes on serving once told to stop, until its Service has dropped it.
+shutdownDelaySeconds: 5
+
+router:
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+# It and the router also take args, env, volumes, volumeMounts, podAnnotations, nodeSelector,
+# tolerations and priorityClassName.
 operator:
   replicas: 2
   resources:

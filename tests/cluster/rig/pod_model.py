@@ -9,6 +9,7 @@ from rig.kube import CHART
 from rig.kubelet import IMAGE, PAUSE, is_true
 from rig.waiting import until
 
+PODS_CHART = CHART.with_name("hibernal-pods")
 SYSTEM = "agent-sandbox-system"
 A = "agents.x-k8s.io/"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
@@ -21,23 +22,24 @@ VALUES = {
     "image": IMAGE,
     "clusterDomain": "example.test",
     "operator": {"args": ["--lease=4s"], "resources": {"requests": {"cpu": "500m", "memory": "16Mi"}}},
+    "router": {"resources": {"requests": {"cpu": "100m", "memory": "16Mi"}}},
 }
 PAST = "2020-01-01T00:00:00Z"
 
 
 def helm(kubernetes, verb, *flags, **options):
-    words = [verb, "pods", CHART.with_name("hibernal-pods"), "--namespace", SYSTEM, "--values=-", *flags]
+    words = [verb, "pods", PODS_CHART, "--namespace", SYSTEM, "--values=-", *flags]
     return kubernetes.run("helm", *words, input=json.dumps(VALUES), **options)
 
 
 def operators(kubernetes):
-    """The operator's Pods, once both are ready."""
+    """Waits until both operators and both routers are ready."""
 
     def ready():
         pods = kubernetes.get(f"/api/v1/namespaces/{SYSTEM}/pods")["items"]
-        return sum(is_true(it, "Ready") for it in pods) == 2 and pods
+        return sum(is_true(it, "Ready") for it in pods) == 4
 
-    return until(ready, "the operator", interval=0.1)
+    until(ready, "the operator", interval=0.1)
 
 
 def fnv(text):
@@ -165,14 +167,14 @@ class Namespace:
             "name"
         ]
 
-    def play_kubelet(self, pod, phase="Running", ready=True):
-        """A stand-in for a kubelet: it writes an unscheduled Pod's status. Nothing dials the address."""
+    def play_kubelet(self, pod, phase="Running", ready=True, address="192.0.2.1"):
+        """A stand-in for a kubelet: it writes an unscheduled Pod's status."""
         self.wait(POD, pod)
         conditions = [{"type": "Ready", "status": str(ready)}]
         status = {
             "phase": phase,
-            "podIP": "192.0.2.1",
-            "podIPs": [{"ip": "192.0.2.1"}],
+            "podIP": address,
+            "podIPs": [{"ip": address}],
             "conditions": conditions,
         }
         self.kubernetes.patch(f"{self.path(POD, pod)}/status", {"status": status})

@@ -19,6 +19,7 @@ mod operator;
 mod options;
 mod process;
 mod relay;
+mod router;
 mod runsc;
 mod scrape;
 mod security;
@@ -50,6 +51,8 @@ pub enum Command {
     Gateway(Box<gateway::Options>),
     /// Run the Kubernetes controllers
     Operator(Box<operator::Options>),
+    /// Run the router to the Pods of Agent Sandbox's resources
+    Router(Box<router::Options>),
     /// Check that this machine can run actors
     Doctor(options::HostOptions),
     #[command(hide = true)]
@@ -65,6 +68,7 @@ pub fn run(command: Command, output: Output) -> Result<()> {
         Command::Node(options) => node::run(*options),
         Command::Gateway(options) => gateway::run(*options),
         Command::Operator(options) => operator::run(*options),
+        Command::Router(options) => router::run(*options),
         Command::Doctor(options) => doctor::run(&options, output),
         Command::ServeView { arguments } => Ok(hibernal_node::serve_view(&arguments)?),
     }

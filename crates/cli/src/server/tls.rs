@@ -66,11 +66,17 @@ impl TlsOptions {
             .build()?;
         let operators =
             self.tls_cert.clone().zip(self.tls_key.clone()).map(|files| Renewed::load(files.into()));
-        let operators = operators.transpose().context("cannot use --tls-cert and --tls-key")?;
+        let operators = operators.transpose()?;
         let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
         let certificates = Arc::new(Certificates { own, operators });
         Ok(Arc::new(config.with_client_cert_verifier(clients).with_cert_resolver(certificates)))
     }
+}
+
+/// For a listener that has only the operator's chain and key.
+pub fn from_files(files: [PathBuf; 2]) -> Result<Arc<ServerConfig>> {
+    let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(Arc::new(config.with_no_client_auth().with_cert_resolver(Arc::new(Renewed::load(files)?))))
 }
 
 /// `pem` holds a key and its certificate.
@@ -95,10 +101,17 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
+impl ResolvesServerCert for Renewed {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current())
+    }
+}
+
 impl Renewed {
     fn load(files: [PathBuf; 2]) -> Result<Self> {
-        let contents = read_both(&files)?;
-        let key = certified(&contents[0], &contents[1])?;
+        let unfit = "cannot use --tls-cert and --tls-key";
+        let contents = read_both(&files).context(unfit)?;
+        let key = certified(&contents[0], &contents[1]).context(unfit)?;
         Ok(Self { files, loaded: Mutex::new((contents, key)) })
     }
 

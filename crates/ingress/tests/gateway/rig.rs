@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -32,14 +32,6 @@ pub const TOKEN: &str = "open-sesame";
 pub const ACTOR: &str = "demo/counter";
 
 pub type Body = BoxBody<Bytes, io::Error>;
-
-struct Loopback;
-
-impl Dialer for Loopback {
-    fn socket(&self) -> io::Result<(TcpSocket, Ipv4Addr)> {
-        Ok((TcpSocket::new_v4()?, Ipv4Addr::LOCALHOST))
-    }
-}
 
 /// A stand-in for the node and the control plane, with one actor whose sandbox is this host's loopback.
 #[derive(Default)]
@@ -90,7 +82,7 @@ impl Waker for Node {
             return Err(Status::new(code, "scripted failure"));
         }
         self.instance.lock().get_or_insert_with(|| {
-            let entrance = Entrance::new(Loopback);
+            let entrance = Entrance::new(IpAddr::V4(Ipv4Addr::LOCALHOST));
             entrance.open();
             entrance
         });

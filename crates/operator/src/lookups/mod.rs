@@ -4,6 +4,7 @@ mod secrets;
 mod storage;
 mod tokens;
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -37,7 +38,7 @@ impl Lookups {
 }
 
 /// The API server's own words are for the operator, and not for whoever asked.
-fn unanswered(task: &str, error: &kube::Error) -> Status {
-    tracing::warn!("cannot {task}: {error}");
+pub fn unanswered(task: &str, error: &dyn Display) -> Status {
+    tracing::warn!("cannot {task}: {error:#}");
     Status::unavailable(format!("the server cannot {task} in Kubernetes; see its log"))
 }

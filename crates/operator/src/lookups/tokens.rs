@@ -2,12 +2,12 @@
 
 use async_trait::async_trait;
 use hibernal_api::cluster::{PodAccount, TOKEN_AUDIENCE, TokenReviewer};
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
-use kube::api::{Api, PostParams};
+use k8s_openapi::api::authentication::v1::UserInfo;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
 use super::{Lookups, unanswered};
+use crate::machinery::access;
 
 /// Agent Substrate's, for callers. A member's token is for another, so neither passes for the other.
 const API_AUDIENCE: &str = "api.ate-system.svc";
@@ -37,14 +37,9 @@ impl Lookups {
         if token.is_empty() {
             return Err(refused("is empty"));
         }
-        let spec = TokenReviewSpec { audiences: Some(vec![audience.into()]), token: Some(token.into()) };
-        let review = TokenReview { spec, ..Default::default() };
-        let review = Api::all(self.client.clone()).create(&PostParams::default(), &review).await;
-        let review = review.map_err(|error| unanswered("review a token", &error))?;
-        let verdict = review.status.unwrap_or_default();
-        // An authenticator that knows nothing of audiences accepts a token for any, and lists none.
-        let is_for_us = verdict.audiences.unwrap_or_default().iter().any(|it| it == audience);
-        let user = verdict.user.filter(|_| verdict.authenticated == Some(true) && is_for_us);
+        let user = access::bearer_of(&self.client, token, Some(audience)).await;
+        let user = user.map_err(|error| unanswered("review a token", &error))?;
+        let user = user.and_then(|user| serde_json::from_value(user).ok());
         user.ok_or_else(|| refused(&format!("is not valid, or not for the audience {audience:?}")))
     }
 }

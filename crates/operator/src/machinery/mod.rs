@@ -1,5 +1,6 @@
 //! What every controller is made of. Objects are dynamic, so each generic here is compiled once.
 
+pub mod access;
 pub mod cache;
 pub mod conditions;
 pub mod leader;

@@ -9,7 +9,7 @@ use super::children::{Parent, children_of, delete_children, in_the_way};
 use super::reporting::{INVALID_CONFIGURATION, expired, fault_in};
 use super::resources::{NAME_HASH, controls, time, time_until};
 use super::sandbox_status::{self, Observed};
-use super::{Leader, pod, service};
+use super::{Leader, idle, pod, service};
 use crate::machinery::cache::{Key, Object};
 use crate::machinery::conditions::Unmet;
 use crate::machinery::objects::{is_deleting, items};
@@ -35,7 +35,8 @@ impl Leader<'_> {
                 pod = self.keep_pod(&sandbox, volumes.is_ok()).await.map(|()| None);
             }
         }
-        let faults = [fault_in(&pod)?, fault_in(&volumes)?, fault_in(&service)?];
+        let faults =
+            [fault_in(&pod)?, fault_in(&volumes)?, fault_in(&service)?, fault_in(&idle::timeout(&sandbox))?];
         let precedence = |it: &Unmet| (it.reason != MULTIPLE_PODS, it.reason != INVALID_CONFIGURATION);
         let observed = Observed {
             pod: children_of(&sandbox, &self.pods).into_iter().min_by_key(|it| is_deleting(it)),
@@ -44,8 +45,9 @@ impl Leader<'_> {
             fault: faults.into_iter().flatten().min_by_key(precedence),
         };
         let status = observed.status(&sandbox, &self.model.cluster_domain);
-        self.report(&self.sandboxes, &sandbox, status).await?;
-        pod.and(volumes).and(service)
+        let sandbox = self.report(&self.sandboxes, &sandbox, status).await?;
+        pod.and(volumes).and(service)?;
+        self.suspend_if_idle(&sandbox).await
     }
 
     fn as_parent<'a>(&'a self, sandbox: &'a DynamicObject) -> Parent<'a> {

@@ -7,10 +7,8 @@ use hibernal_api::ate::{Worker, WorkerState};
 use serde_json::json;
 
 use super::Pools;
-use crate::machinery::objects::{Kind, Objects};
+use crate::machinery::access::{allows, bearer_of};
 
-const TOKEN_REVIEW: Kind = Kind::new("authentication.k8s.io", "TokenReview", "tokenreviews");
-const ACCESS_REVIEW: Kind = Kind::new("authorization.k8s.io", "SubjectAccessReview", "subjectaccessreviews");
 const GAUGES: [(&str, &str); 3] = [
     ("workers", "Workers that take actors"),
     ("actors", "Actors on the pool's workers"),
@@ -21,23 +19,9 @@ impl Pools {
     /// `None` if Kubernetes does not know the token; else whether its RBAC allows `get` on `/metrics`.
     pub async fn may_scrape(&self, token: &str) -> Result<Option<bool>> {
         let client = &self.operator.client;
-        let review = async |reviews: Objects, spec| {
-            let verdict = reviews.create("", json!({"spec": spec})).await?;
-            anyhow::Ok(verdict.map(|mut it| it.data["status"].take()).unwrap_or_default())
-        };
-        let caller = review(TOKEN_REVIEW.all(client), json!({"token": token})).await?;
-        if caller["authenticated"] != true {
-            return Ok(None);
-        }
-        let (user, wanted) = (&caller["user"], json!({"path": "/metrics", "verb": "get"}));
-        let question = json!({
-            "user": user["username"],
-            "uid": user["uid"],
-            "groups": user["groups"],
-            "extra": user["extra"],
-            "nonResourceAttributes": wanted,
-        });
-        Ok(Some(review(ACCESS_REVIEW.all(client), question).await?["allowed"] == true))
+        let Some(user) = bearer_of(client, token, None).await? else { return Ok(None) };
+        let wanted = json!({"nonResourceAttributes": {"path": "/metrics", "verb": "get"}});
+        allows(client, &user, wanted).await.map(Some)
     }
 
     /// In Prometheus' text format.

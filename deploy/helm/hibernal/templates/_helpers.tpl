@@ -36,7 +36,7 @@ app.kubernetes.io/component: {{ . }}
 
 {{/*
 A role's Deployment and disruption budget. It takes the chart's context, the role's name, and a YAML text
-with its account, args, ports, and any env, envFrom, volumes, volumeMounts and annotations.
+with its account, args, ports, and any env, envFrom, volumes, volumeMounts, labels and annotations.
 */}}
 {{- define "hibernal.role" -}}
 {{- $values := (index . 0).Values }}
@@ -64,7 +64,7 @@ spec:
     matchLabels: {{- include "hibernal.selector" $role | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "hibernal.selector" $role | nindent 8 }}
+      labels: {{ merge (include "hibernal.selector" $role | fromYaml) ($own.labels | default dict) | toJson }}
       annotations: {{ merge dict ($own.annotations | default dict) ($given.podAnnotations | default dict) | toJson }}
     spec:
       serviceAccountName: {{ $own.account }}
