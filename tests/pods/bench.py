@@ -11,12 +11,10 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import yaml
-
 from rig.kube import Kubernetes
 from rig.kubelet import Kubelet, is_true
 from rig.network import Network
-from rig.pod_model import CLAIM, PODS_CHART, POOL, SYSTEM, Namespace, helm, name_of, operators, running
+from rig.pod_model import CLAIM, POOL, SYSTEM, Namespace, helm, name_of, operators, running
 from rig.waiting import until
 
 TARGET, MEMBERS = 5, 3
@@ -57,10 +55,9 @@ class Timer:
 
 def define_twin(kubernetes):
     """The claim's own schema, in a group that no controller watches."""
-    definitions = yaml.safe_load_all((PODS_CHART / "crds/agent-sandbox.yaml").read_text())
-    [claim] = (it for it in definitions if it["spec"]["names"]["kind"] == CLAIM)
-    claim["metadata"]["name"], claim["spec"]["group"] = f"sandboxclaims.{TWIN}", TWIN
-    kubernetes.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", claim)
+    definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+    spec = kubernetes.get(f"{definitions}/sandboxclaims.{EXTENSIONS}")["spec"] | {"group": TWIN}
+    kubernetes.create(definitions, {"metadata": {"name": f"sandboxclaims.{TWIN}"}, "spec": spec})
     until(lambda: kubernetes.get(f"/apis/{TWIN}/v1beta1/sandboxclaims"), "the twin")
 
 
@@ -69,6 +66,8 @@ def measure(kubernetes, samples, rest):
     namespace = Namespace(kubernetes)
     namespace.pool("main", MEMBERS, podTemplate=running())
     claims, twins = Timer(namespace, EXTENSIONS), Timer(namespace, TWIN)
+    # The API server holds back the first creations of a new kind.
+    twins.until("first", bool)
     for number in range(samples):
         warm = namespace.members("main", MEMBERS, lambda it: is_true(it, "Ready"))
         namespace.wait(POOL, "main", lambda it: it["status"].get("readyReplicas") == MEMBERS)

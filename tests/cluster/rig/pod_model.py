@@ -9,7 +9,6 @@ from rig.kube import CHART
 from rig.kubelet import IMAGE, PAUSE, is_true
 from rig.waiting import until
 
-PODS_CHART = CHART.with_name("hibernal-pods")
 SYSTEM = "agent-sandbox-system"
 A = "agents.x-k8s.io/"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
@@ -28,7 +27,7 @@ PAST = "2020-01-01T00:00:00Z"
 
 
 def helm(kubernetes, verb, *flags, **options):
-    words = [verb, "pods", PODS_CHART, "--namespace", SYSTEM, "--values=-", *flags]
+    words = [verb, "pods", CHART.with_name("hibernal-pods"), "--namespace", SYSTEM, "--values=-", *flags]
     return kubernetes.run("helm", *words, input=json.dumps(VALUES), **options)
 
 

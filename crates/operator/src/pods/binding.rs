@@ -32,6 +32,7 @@ use crate::machinery::patch;
 
 /// Until it is this old, a claim waits for a member that is starting.
 const WAIT_FOR_MEMBER: Duration = Duration::from_secs(2);
+const LONGEST_YIELD: Duration = Duration::from_millis(20);
 
 struct Reservation<'a>(&'a RefCell<HashSet<Key>>, Key);
 
@@ -42,6 +43,11 @@ impl Drop for Reservation<'_> {
 }
 
 impl Leader<'_> {
+    /// A client waits for its claim, and the writes that an adoption sets off would slow the claim's last.
+    pub(super) async fn yield_to_claims(&self) {
+        let _ = tokio::time::timeout(LONGEST_YIELD, self.bindings.wait()).await;
+    }
+
     /// Gives the reason and the message of an event. `claim` is kept up to date, even on failure.
     pub(super) async fn bind(&self, claim: &mut Object) -> Result<(&'static str, String)> {
         let name = pool_name(claim);

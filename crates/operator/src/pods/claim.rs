@@ -23,7 +23,9 @@ impl Leader<'_> {
             return self.expire_claim(&claim).await;
         }
         self.wake_at_expiry(&claim);
-        let outcome = match self.sandbox_of(&claim) {
+        let sandbox = self.sandbox_of(&claim);
+        let binding = sandbox.is_none().then(|| self.bindings.token());
+        let outcome = match sandbox {
             _ if is_deleting(&claim) => Ok(None),
             Some(sandbox) => self.keep_pod_metadata(&claim, &sandbox).await.map(|()| None),
             None => self.bind(&mut claim).await.map(Some),
@@ -31,6 +33,7 @@ impl Leader<'_> {
         let status = self.claim_status(&claim, fault_in(&outcome)?);
         // It may only now say when the Pod finished.
         let reported = self.report(&self.claims, &claim, status).await.map(|it| self.wake_at_expiry(&it));
+        drop(binding);
         // After the status, which is what a client waits for.
         if let Ok(Some((reason, message))) = &outcome {
             self.record(CLAIM, &claim, reason, message).await;

@@ -29,6 +29,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use kube::runtime::watcher::Config;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio_util::task::TaskTracker;
 
 use self::resources::{
     CLAIM, NAME_HASH, NETWORK_POLICY, SANDBOX, SERVICE, SETTINGS, TEMPLATE, TEMPLATE_REF_HASH, VOLUME_CLAIM,
@@ -59,6 +60,8 @@ struct Leader<'a> {
     queues: Queues,
     /// The members that claims are adopting, so that claims which come together seldom contend.
     reserved: RefCell<HashSet<Key>>,
+    /// Has a token for each claim that is being bound.
+    bindings: TaskTracker,
     /// By template. The API server fills in defaults, so a policy cannot be compared with what was sent.
     written_policies: RefCell<HashMap<Key, template::Written>>,
 }
@@ -126,6 +129,8 @@ impl PodModel {
 impl<'a> Leader<'a> {
     fn new(model: &'a PodModel, changes: UnboundedSender<Change>) -> Self {
         let cache = |kind, by: Grouping| Cache::new(kind, model.operator.client.clone(), by, changes.clone());
+        let bindings = TaskTracker::new();
+        bindings.close();
         Self {
             model,
             sandboxes: cache(SANDBOX, controller_uid),
@@ -139,6 +144,7 @@ impl<'a> Leader<'a> {
             settings: cache(CONFIG_MAP, |_| None),
             queues: Queues::default(),
             reserved: RefCell::default(),
+            bindings,
             written_policies: RefCell::default(),
         }
     }

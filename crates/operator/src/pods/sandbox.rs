@@ -25,6 +25,7 @@ impl Leader<'_> {
             self.queues.sandboxes.add_after(Key::of(&sandbox), left);
         }
 
+        self.yield_to_claims().await;
         let (mut volumes, mut service, mut pod) = (Ok(()), Ok(()), Ok(None));
         if !is_deleting(&sandbox) {
             (volumes, service) = (self.keep_volume_claims(&sandbox).await, self.keep_service(&sandbox).await);

@@ -22,6 +22,7 @@ impl Leader<'_> {
         if is_deleting(&pool) {
             return Ok(());
         }
+        self.yield_to_claims().await;
         let outcome = self.resize(&pool).await;
         let members = self.members(&pool);
         if let Some(wait) =
