@@ -1,11 +1,12 @@
 //! Giving a claim its Sandbox, from the pool or from cold.
 //!
-//! Two writes do it, each against the version that was read, so they hold across a crash and against a
-//! former leader whose calls are still in flight.
+//! Each write names the version that was read, so these hold across a crash, and against a former leader
+//! whose calls are still in flight.
 //!
-//! 1. The claim is annotated with the Sandbox's name. A later pass finishes that choice, and makes another
-//!    only once the first can no longer succeed. So a claim gets one Sandbox.
-//! 2. The Sandbox is made, or its owner is changed. So a Sandbox goes to one claim, and always has an owner.
+//! - The Sandbox is made, or its owner is changed. So a Sandbox goes to one claim, and always has an owner.
+//! - The claim is annotated with the Sandbox's name meanwhile, and a later pass finishes that choice.
+//! - The claim's status names one Sandbox, and keeps to it. Another that a late write gives it is deleted,
+//!   and no client has heard of that one.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -68,17 +69,26 @@ impl Leader<'_> {
         let key = Key::of(member.as_ref().unwrap_or(claim));
         self.reserved.borrow_mut().insert(key.clone());
         let _reservation = Reservation(&self.reserved, key.clone());
-        if claim.annotations().get(SANDBOX_NAME) != Some(&key.name) {
-            let choice = json!({"metadata": {"annotations": {SANDBOX_NAME: key.name}}});
+        let as_read = claim.clone();
+        let provide = async {
+            if let Some(member) = member {
+                self.adopt(&member, metadata, merged).await?;
+                Ok(("SandboxAdopted", format!("took Sandbox {} from the pool {}", key.name, pool.name_any())))
+            } else {
+                self.start_cold(&as_read, metadata, spec, merged).await?;
+                Ok(("SandboxProvisioned", format!("made Sandbox {}", key.name)))
+            }
+        };
+        let (provided, noted) = tokio::join!(biased; provide, self.note_choice(claim, &key.name));
+        noted.and(provided)
+    }
+
+    pub(super) async fn note_choice(&self, claim: &mut Object, sandbox: &str) -> Result<()> {
+        if claim.annotations().get(SANDBOX_NAME).is_none_or(|noted| noted != sandbox) {
+            let choice = json!({"metadata": {"annotations": {SANDBOX_NAME: sandbox}}});
             *claim = self.claims.change(claim, choice).await?;
         }
-        if let Some(member) = member {
-            self.adopt(&member, metadata, merged).await?;
-            Ok(("SandboxAdopted", format!("took Sandbox {} from the pool {}", key.name, pool.name_any())))
-        } else {
-            self.start_cold(claim, metadata, spec, merged).await?;
-            Ok(("SandboxProvisioned", format!("made Sandbox {}", key.name)))
-        }
+        Ok(())
     }
 
     /// `None` for a cold start.
@@ -99,7 +109,6 @@ impl Leader<'_> {
                         return Ok(Some(member));
                     }
                 }
-                _ if *chosen == claim.name_any() => return Ok(None),
                 _ => {}
             }
         }

@@ -12,7 +12,7 @@ use super::Leader;
 use super::children::{children_of, delete_children};
 use super::pod::is_serving;
 use super::reporting::{expired, fault_in, mirrored, state};
-use super::resources::{CLAIM, text, time, time_until};
+use super::resources::{CLAIM, bound_name, text, time, time_until};
 use crate::machinery::cache::{Key, Object};
 use crate::machinery::conditions::{Unmet, condition_of, is_true};
 use crate::machinery::objects::is_deleting;
@@ -27,22 +27,34 @@ impl Leader<'_> {
         let binding = sandbox.is_none().then(|| self.bindings.token());
         let outcome = match sandbox {
             _ if is_deleting(&claim) => Ok(None),
-            Some(sandbox) => self.keep_pod_metadata(&claim, &sandbox).await.map(|()| None),
+            Some(sandbox) => {
+                let noted = self.note_choice(&mut claim, &sandbox.name_any()).await;
+                noted.and(self.keep_pod_metadata(&claim, &sandbox).await).map(|()| None)
+            }
             None => self.bind(&mut claim).await.map(Some),
         };
         let status = self.claim_status(&claim, fault_in(&outcome)?);
         // It may only now say when the Pod finished.
-        let reported = self.report(&self.claims, &claim, status).await.map(|it| self.wake_at_expiry(&it));
+        let reported = self.report(&self.claims, &claim, status).await.inspect(|it| self.wake_at_expiry(it));
         drop(binding);
         // After the status, which is what a client waits for.
         if let Ok(Some((reason, message))) = &outcome {
             self.record(CLAIM, &claim, reason, message).await;
         }
-        reported.and(outcome.map(drop))
+        self.delete_surplus(&*reported?).await.and(outcome.map(drop))
+    }
+
+    async fn delete_surplus(&self, claim: &DynamicObject) -> Result<()> {
+        let Some(its_own) = bound_name(claim) else { return Ok(()) };
+        for surplus in children_of(claim, &self.sandboxes).iter().filter(|it| it.name_any() != its_own) {
+            self.sandboxes.delete(surplus, DeleteParams::background()).await?;
+        }
+        Ok(())
     }
 
     fn sandbox_of(&self, claim: &DynamicObject) -> Option<Object> {
-        children_of(claim, &self.sandboxes).into_iter().next()
+        let rank = |it: &Object| (it.metadata.name.as_deref() != bound_name(claim), is_deleting(it));
+        children_of(claim, &self.sandboxes).into_iter().min_by_key(rank)
     }
 
     fn claim_status(&self, claim: &DynamicObject, fault: Option<Unmet>) -> Value {

@@ -102,7 +102,12 @@ pub fn pool_name(claim: &DynamicObject) -> &str {
     text(&claim.data["spec"]["warmPoolRef"]["name"])
 }
 
+/// The Sandbox that a claim's clients have been told of.
+pub fn bound_name(claim: &DynamicObject) -> Option<&str> {
+    claim.data["status"]["sandbox"]["name"].as_str()
+}
+
 /// The pool of a claim that has no Sandbox.
 pub fn awaited_pool(claim: &DynamicObject) -> Option<&str> {
-    claim.data["status"]["sandbox"]["name"].is_null().then(|| pool_name(claim))
+    bound_name(claim).is_none().then(|| pool_name(claim))
 }
