@@ -5,15 +5,14 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use crate::frame::{self, Kind, LARGEST_DATA, LARGEST_PAYLOAD, Taken, WINDOW};
 use bytes::{Buf, Bytes};
 use hibernal_archive::Sink;
-use hibernal_guest::frame::{self, Kind, LARGEST_DATA, LARGEST_PAYLOAD, Taken, WINDOW};
 use prost::Message;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use crate::failure::{Failure, Result};
-use crate::node::Mouth;
 use crate::proto::Chunk;
 use crate::sync::{Bell, Monitor};
 
@@ -21,10 +20,11 @@ const LONGEST_FAILURE: usize = 1024;
 /// Even the largest would leave room in the window for the next.
 const MOST_UNSENT: usize = 3;
 
+/// Takes frames to the caller.
+type Outlet = Box<dyn Fn(&[(Kind, &[u8])]) -> io::Result<()> + Send + Sync>;
+
 pub struct Call {
-    mouth: &'static Mouth,
-    session: u64,
-    number: u32,
+    outlet: Outlet,
     state: Monitor<State>,
 }
 
@@ -43,8 +43,13 @@ struct State {
 }
 
 impl Call {
-    pub fn new(mouth: &'static Mouth, number: u32) -> Self {
-        Self { mouth, session: mouth.session(), number, state: Monitor::default() }
+    pub fn new(outlet: impl Fn(&[(Kind, &[u8])]) -> io::Result<()> + Send + Sync + 'static) -> Self {
+        Self { outlet: Box::new(outlet), state: Monitor::default() }
+    }
+
+    /// For a method that neither takes nor sends any data.
+    pub fn unheard() -> Self {
+        Self::new(|_| Ok(()))
     }
 
     pub fn hear(&self, kind: Kind, payload: Vec<u8>) {
@@ -150,7 +155,7 @@ impl Call {
         let unsent = std::mem::take(&mut self.state.lock().unsent);
         let frames: Vec<_> =
             unsent.iter().map(|reply| (Kind::Data, &reply[..])).chain(frames.iter().copied()).collect();
-        self.mouth.send(self.session, self.number, &frames)
+        (self.outlet)(&frames)
     }
 }
 

@@ -8,22 +8,27 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use hibernal_guest::Workload;
-use hibernal_kernel::spawn::{Program, spawn};
+use crate::Workload;
+use hibernal_kernel::spawn::{Identity, Program, spawn};
 use rustix::io::Errno;
-use rustix::process::{Gid, Pid, Uid};
+use rustix::process::{Gid, Pid, Signal, Uid, getegid, geteuid};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 use crate::failure::{Code, Result};
 use crate::reseed;
 use crate::user::{Accounts, User};
 
+/// The signals that a first process passes on.
+pub const MEANT_FOR_WORKLOAD: [Signal; 6] =
+    [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Container {
     pub user: User,
-    env: Vec<(String, String)>,
+    env: Vec<(OsString, OsString)>,
     working_dir: PathBuf,
+    /// In a Pod, programs run as this process does, which may have no right to choose, and are never cloned.
+    is_actors: bool,
 }
 
 pub struct Launch<'a> {
@@ -41,7 +46,15 @@ impl Container {
     pub fn new(workload: &Workload, working_dir: PathBuf) -> std::result::Result<Self, String> {
         bound_capabilities(&workload.capabilities)
             .map_err(|error| format!("cannot drop capabilities: {error}"))?;
-        Ok(Self { user: Accounts::read().resolve(&workload.user)?, env: workload.env.clone(), working_dir })
+        let env = workload.env.iter().map(|(name, value)| (name.into(), value.into())).collect();
+        Ok(Self { user: Accounts::read().resolve(&workload.user)?, env, working_dir, is_actors: true })
+    }
+
+    /// The one that a container runtime has set up for this process.
+    pub fn inherited(env: Vec<(OsString, OsString)>) -> io::Result<Self> {
+        let own = format!("{}:{}", geteuid().as_raw(), getegid().as_raw());
+        let user = Accounts::read().resolve(&own).map_err(io::Error::other)?;
+        Ok(Self { user, env, working_dir: env::current_dir()?, is_actors: false })
     }
 
     pub fn user(&self, spec: &str) -> Result<Cow<'_, User>> {
@@ -69,6 +82,8 @@ impl Container {
             Some(search) => c_strings(env::split_paths(search).map(|directory| directory.join(name))),
             None => c_strings([name]),
         };
+        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+        let groups = Vec::from_iter(user.groups.iter().copied().map(Gid::from_raw));
         spawn(&Program {
             paths: &paths?,
             argv: &c_strings(argv)?,
@@ -76,9 +91,7 @@ impl Container {
             directory: &CString::new(directory.unwrap_or(&self.working_dir).as_os_str().as_bytes())?,
             streams,
             has_terminal,
-            uid: Uid::from_raw(user.uid),
-            gid: Gid::from_raw(user.gid),
-            groups: &Vec::from_iter(user.groups.iter().copied().map(Gid::from_raw)),
+            identity: self.is_actors.then_some(Identity { uid, gid, groups: &groups }),
         })
     }
 
@@ -92,12 +105,13 @@ impl Container {
         let personal = [("HOME", user.home.as_str()), ("USER", user.name.as_str())];
         let personal = personal.into_iter().filter(|(_, value)| !value.is_empty());
         let defaults = [("PATH", DEFAULT_PATH)].into_iter().chain(has_terminal.then_some(("TERM", "xterm")));
-        let containers = self.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         // An image's HOME is that of its own user.
         let stranger = personal.clone().filter(|_| user.uid != self.user.uid);
-        let mut env =
-            defaults.chain(personal).chain(containers).chain(stranger).map(owned).chain(own).collect();
-        reseed::add_preloads(&mut env);
+        let containers = defaults.chain(personal).map(owned).chain(self.env.iter().cloned());
+        let mut env = containers.chain(stranger.map(owned)).chain(own).collect();
+        if self.is_actors {
+            reseed::add_preloads(&mut env);
+        }
         env
     }
 }

@@ -3,38 +3,28 @@
 //!
 //! It needs nothing from the image, and outlives the workload so that the node can ask again.
 
-mod call;
-mod commands;
-mod container;
-mod failure;
-mod files;
+mod dispatch;
 mod node;
-mod ports;
-mod proto;
-mod reseed;
-mod service;
-mod sync;
-mod threads;
-mod user;
 mod workload;
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 
+use hibernal_guest::container::MEANT_FOR_WORKLOAD;
+use hibernal_guest::reseed::{self, Reseeder};
 use hibernal_guest::{Incarnation, Kind, Request, Status, Workload};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{self, DumpableBehavior, Pid, Signal};
+use rustix::process::{self, DumpableBehavior, Pid};
 
+use crate::dispatch::Dispatcher;
 use crate::node::{Heard, Mouth};
-use crate::reseed::Reseeder;
-use crate::service::Service;
 
 struct Guest {
     mouth: &'static Mouth,
     /// These two are there once the container has been set up.
-    service: Option<&'static Service>,
+    dispatcher: Option<&'static Dispatcher>,
     reseeder: Option<Reseeder>,
     main_process: Option<(Pid, Kind)>,
     incarnation: Option<Incarnation>,
@@ -49,23 +39,21 @@ fn main() -> io::Result<()> {
     let mut signals = hibernal_kernel::child::signals()?;
     let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
     let mouth = Box::leak(Box::default());
-    let mut guest = Guest { mouth, service: None, reseeder: None, main_process: None, incarnation: None };
+    let mut guest = Guest { mouth, dispatcher: None, reseeder: None, main_process: None, incarnation: None };
     loop {
         if input.buffer().is_empty() {
             let mut ready =
                 [PollFd::new(input.get_ref(), PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
             retry_on_intr(|| poll(&mut ready, None))?;
             if !ready[1].revents().is_empty() {
-                let mut info = [0; 128];
-                signals.read_exact(&mut info)?;
-                guest.forward(i32::from_ne_bytes(info.as_chunks().0[0]));
+                guest.forward(hibernal_kernel::child::next_signal(&mut signals)?);
                 guest.reap();
                 continue;
             }
         }
-        match (node::hear(&mut input)?, guest.service) {
+        match (node::hear(&mut input)?, guest.dispatcher) {
             (Heard::Request(request), _) => guest.answer(request),
-            (Heard::Frame(header, payload), Some(service)) => service.hear(header, payload),
+            (Heard::Frame(header, payload), Some(dispatcher)) => dispatcher.hear(header, payload),
             (Heard::Frame(..) | Heard::Nonsense, _) => {}
         }
     }
@@ -74,7 +62,7 @@ fn main() -> io::Result<()> {
 impl Guest {
     fn answer(&mut self, request: Request) {
         match request {
-            Request::Start(workload) if self.service.is_none() => {
+            Request::Start(workload) if self.dispatcher.is_none() => {
                 let status = match (self.start(&workload), workload.kind) {
                     (Err(why), _) => Status::NotStarted { why },
                     (Ok(()), Kind::Completed { code }) => Status::Completed { code },
@@ -91,11 +79,12 @@ impl Guest {
     }
 
     fn start(&mut self, workload: &Workload) -> Result<(), String> {
-        let service = &*Box::leak(Box::new(Service::new(workload::prepare(workload)?, self.mouth)));
+        let dispatcher = &*Box::leak(Box::new(Dispatcher::new(workload::prepare(workload)?, self.mouth)));
         let reseeder =
             reseed::start(workload.index).map_err(|error| format!("cannot set up reseeding: {error}"))?;
-        (self.service, self.reseeder) = (Some(service), Some(reseeder));
-        self.main_process = workload::start(workload, &service.container)?.map(|pid| (pid, workload.kind));
+        (self.dispatcher, self.reseeder) = (Some(dispatcher), Some(reseeder));
+        self.main_process =
+            workload::start(workload, &dispatcher.service.container)?.map(|pid| (pid, workload.kind));
         Ok(())
     }
 
@@ -105,7 +94,7 @@ impl Guest {
         let was_spare = last == Some(Incarnation::default());
         let is_clone = incarnation.zip(last).is_some_and(|(new, last)| !new.continues(&last));
         self.reseeder.iter().filter(|_| is_clone && !was_spare).for_each(Reseeder::reseed_all);
-        self.service.into_iter().for_each(Service::cancel_all);
+        self.dispatcher.into_iter().for_each(Dispatcher::cancel_all);
         self.mouth.report(|speech| {
             (speech.is_hushed, speech.session) = (false, speech.session + 1);
             (speech.report.token, speech.report.is_clone) = (token, is_clone);
@@ -115,15 +104,14 @@ impl Guest {
 
     /// `kill 1` is the usual way to end a container from inside.
     fn forward(&self, number: i32) {
-        let meant_for_it = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
-        let signal = meant_for_it.into_iter().find(|it| it.as_raw() == number);
+        let signal = MEANT_FOR_WORKLOAD.into_iter().find(|it| it.as_raw() == number);
         if let Some((signal, (pid, _))) = signal.zip(self.main_process) {
             let _ = process::kill_process(pid, signal);
         }
     }
 
     fn reap(&mut self) {
-        while let Some((pid, exit)) = self.service.and_then(|service| service.commands.reap()) {
+        while let Some((pid, exit)) = self.dispatcher.and_then(|it| it.service.commands.reap()) {
             let status = match self.main_process.take_if(|(main, _)| *main == pid) {
                 Some((_, Kind::Job)) => Status::Completed { code: exit.code },
                 Some(_) => Status::Exited { code: exit.code },

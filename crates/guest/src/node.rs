@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
 use hibernal_guest::frame::{HEADER_BYTES, Header, Kind, MARK, TRAILER};
 use hibernal_guest::{Report, Request};
 
-use crate::sync::Monitor;
+use hibernal_guest::sync::Monitor;
 
 pub enum Heard {
     Request(Request),

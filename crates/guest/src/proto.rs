@@ -1,5 +1,4 @@
 //! The messages of the `Workspace` service.
-#![allow(dead_code)]
 
 /// Which actor a request is for is the node's business.
 mod unread {

@@ -11,7 +11,7 @@ use hibernal_guest::{Kind, Workload};
 use rustix::process::Pid;
 use rustix::stdio::stdout;
 
-use crate::container::{Container, Launch};
+use hibernal_guest::container::{Container, Launch};
 
 pub fn prepare(workload: &Workload) -> Result<Container, String> {
     let working_dir = Path::new("/").join(&workload.working_dir);

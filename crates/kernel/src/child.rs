@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -32,6 +32,13 @@ pub fn signals() -> io::Result<File> {
     let signals = mask_signals(libc::SIG_BLOCK)?;
     // SAFETY: `signals` is initialised, and the new descriptor has no other owner.
     unsafe { Ok(File::from_raw_fd(check(libc::signalfd(-1, &raw const signals, libc::SFD_CLOEXEC))?)) }
+}
+
+/// Waits for one of those that [`signals`] catches, and gives its number.
+pub fn next_signal(signals: &mut File) -> io::Result<i32> {
+    let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+    signals.read_exact(&mut info)?;
+    Ok(i32::from_ne_bytes(info.as_chunks().0[0]))
 }
 
 pub(crate) fn mask_signals(how: libc::c_int) -> io::Result<libc::sigset_t> {

@@ -27,6 +27,11 @@ pub struct Program<'a> {
     pub streams: [BorrowedFd<'a>; 3],
     /// Its standard input is a terminal, for it to control.
     pub has_terminal: bool,
+    /// With none, it keeps the caller's.
+    pub identity: Option<Identity<'a>>,
+}
+
+pub struct Identity<'a> {
     pub uid: Uid,
     pub gid: Gid,
     pub groups: &'a [Gid],
@@ -72,9 +77,11 @@ fn become_program(Errand { program, argv, env, .. }: &Errand<'_>) -> io::Result<
         process::ioctl_tiocsctty(stdio::stdin())?;
     }
     process::chdir(program.directory)?;
-    thread::set_thread_groups(program.groups)?;
-    thread::set_thread_gid(program.gid)?;
-    thread::set_thread_uid(program.uid)?;
+    if let Some(Identity { uid, gid, groups }) = program.identity {
+        thread::set_thread_groups(groups)?;
+        thread::set_thread_gid(gid)?;
+        thread::set_thread_uid(uid)?;
+    }
     // Rust ignores the first, and handles the others on the stack of the thread that is waiting.
     for signal in [libc::SIGPIPE, libc::SIGSEGV, libc::SIGBUS] {
         // SAFETY: the child has a table of handlers of its own.

@@ -88,6 +88,12 @@ impl Commands {
         Some((pid, exit))
     }
 
+    /// The pids of those that have not been reaped.
+    pub fn running(&self) -> Vec<u32> {
+        let table = self.0.lock();
+        table.commands.iter().filter(|it| it.end.get().is_none()).map(|it| it.description.pid).collect()
+    }
+
     fn find(&self, wanted: Option<ProcessRef>) -> Result<Arc<Started>> {
         let ProcessRef { pid, tag } = wanted.unwrap_or_default();
         let table = self.0.lock();
@@ -122,7 +128,7 @@ fn review(service: &Service) {
     }
     let is_busy = table.commands.iter().any(|command| command.is_unwatched_work());
     if std::mem::replace(&mut table.was_busy, is_busy) != is_busy {
-        service.mouth.report(|speech| speech.report.is_busy = is_busy);
+        (service.on_busy)(is_busy);
     }
 }
 

@@ -29,29 +29,35 @@ pub fn stat(service: &Service, _: &Call, request: StatFileRequest) -> Result<Fil
 
 pub fn list(service: &Service, call: &Call, request: ListFilesRequest) -> Result {
     let (root, _) = locate(service, &request.path, &request.user)?;
-    let (accounts, mut page, mut bytes) = (Accounts::read(), FileList::default(), 0);
-    let mut open = vec![fs::read_dir(&root).about(&root)?];
-    while let Some(directory) = open.last_mut() {
-        let Some(entry) = directory.next().transpose().about(&root)? else {
-            open.pop();
-            continue;
-        };
-        let path = entry.path();
-        let Some(info) = unless_gone(describe(&path, &accounts)).about(&path)? else { continue };
-        if info.kind() == FileKind::Directory
-            && info.link_target.is_empty()
-            && open.len() < request.depth as usize
-        {
-            open.extend(unless_gone(fs::read_dir(&path)).about(&path)?);
-        }
+    let (mut page, mut bytes) = (FileList::default(), 0);
+    visit(&root, request.depth as usize, |info| {
         bytes += info.encoded_len();
         page.files.push(info);
         if bytes >= PAGE_BYTES {
             bytes = 0;
             call.send(&std::mem::take(&mut page))?;
         }
-    }
+        Ok(())
+    })?;
     Ok(call.send(&page)?)
+}
+
+/// Describes each entry of a directory, and of those below it to a depth.
+pub fn visit(root: &Path, depth: usize, mut found: impl FnMut(FileInfo) -> Result) -> Result {
+    let (accounts, mut open) = (Accounts::read(), vec![fs::read_dir(root).about(root)?]);
+    while let Some(directory) = open.last_mut() {
+        let Some(entry) = directory.next().transpose().about(root)? else {
+            open.pop();
+            continue;
+        };
+        let path = entry.path();
+        let Some(info) = unless_gone(describe(&path, &accounts)).about(&path)? else { continue };
+        if info.kind() == FileKind::Directory && info.link_target.is_empty() && open.len() < depth {
+            open.extend(unless_gone(fs::read_dir(&path)).about(&path)?);
+        }
+        found(info)?;
+    }
+    Ok(())
 }
 
 /// For an entry that may have been removed since its directory was read.

@@ -1,7 +1,7 @@
 //! Files, as the container sees them. They are read and written as root, and new ones go to the user.
 
 mod info;
-mod place;
+pub mod place;
 mod unpack;
 mod watch;
 
@@ -11,12 +11,12 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use crate::frame::LARGEST_DATA;
 use hibernal_archive::{Sink, pack};
-use hibernal_guest::frame::LARGEST_DATA;
 use rustix::fs::OFlags;
 
-pub use self::info::{list, stat};
-use self::place::{Owner, Replacement, make_parents};
+pub use self::info::{list, stat, visit};
+use self::place::{Occupant, Owner, Replacement, make_parents};
 pub use self::watch::watch;
 use crate::call::Call;
 use crate::failure::{About, Code, Result};
@@ -96,11 +96,19 @@ pub fn rename(service: &Service, _: &Call, request: MoveFileRequest) -> Result<F
     let destination = service.container.locate(&request.destination, &user);
     fs::symlink_metadata(&source).about(&source)?;
     make_parents(&destination, Owner::of(&user))?;
-    match fs::rename(&source, &destination) {
-        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => move_by_copy(&source, &destination)?,
-        renamed => renamed.about(&destination)?,
-    }
+    relocate(&source, &destination, None, Occupant::Replace)?;
     info::describe(&destination, &Accounts::read()).about(&destination)
+}
+
+/// A rename, or from one volume to another a [`copy`] and a removal.
+pub fn relocate(source: &Path, destination: &Path, owner: Option<Owner>, occupant: Occupant) -> Result {
+    match place::rename(source, destination, occupant) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            copy(source, destination, owner, occupant)?;
+            remove_all(source).about(source)
+        }
+        renamed => renamed.about(destination),
+    }
 }
 
 struct Pipe(io::PipeWriter);
@@ -113,19 +121,23 @@ impl Sink for Pipe {
     }
 }
 
-/// The copy is made beside the destination, so that a failure loses neither.
-fn move_by_copy(source: &Path, destination: &Path) -> Result {
+/// The copy is made beside the destination, so that a failure loses neither. With no `owner`, entries keep
+/// theirs.
+pub fn copy(source: &Path, destination: &Path, owner: Option<Owner>, occupant: Occupant) -> Result {
     let (staged, (reader, writer)) = (place::beside(destination), io::pipe()?);
     let (parent, name) = (staged.parent().unwrap_or(&staged), staged.file_name().unwrap_or_default());
     let copied = std::thread::scope(|scope| {
         let packing =
             std::thread::Builder::new().spawn_scoped(scope, || pack(source, name.as_ref(), Pipe(writer)))?;
-        let unpacked = unpack::unpack(io::BufReader::new(reader), parent, None);
-        unpacked.and(packing.join().unwrap_or(Ok(())).map_err(Into::into))
+        let unpacked = unpack::unpack(io::BufReader::new(reader), parent, owner);
+        // Whichever fails first makes the other fail too.
+        match packing.join() {
+            Ok(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => unpacked,
+        }
     });
-    let placed = copied.and_then(|()| fs::rename(&staged, destination).about(destination));
-    placed.inspect_err(|_| _ = remove_all(&staged))?;
-    remove_all(source).about(source)
+    let placed = copied.and_then(|()| place::rename(&staged, destination, occupant).about(destination));
+    placed.inspect_err(|_| _ = remove_all(&staged))
 }
 
 pub fn remove(service: &Service, _: &Call, request: RemoveFileRequest) -> Result {

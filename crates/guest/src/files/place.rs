@@ -6,14 +6,16 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lch
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{CWD, FallocateFlags, RenameFlags, fallocate, renameat_with};
 use rustix::io::Errno;
 
 use super::open_regular;
 use crate::failure::{About, Result};
 use crate::user::User;
 
-const DEFAULT_MODE: u32 = 0o644;
+pub const DEFAULT_MODE: u32 = 0o644;
+/// Of the names of files that are not whole yet.
+pub const STAGING_PREFIX: &str = ".hibernal-";
 /// gVisor's for a first process. Only a mode with any of these bits needs setting apart.
 const UMASK: u32 = 0o022;
 
@@ -24,7 +26,8 @@ pub struct Owner {
 }
 
 impl Owner {
-    const GUEST: Self = Self { uid: 0, gid: 0 };
+    /// What is made stays its maker's.
+    pub const GUEST: Self = Self { uid: 0, gid: 0 };
 
     pub fn of(user: &User) -> Self {
         Self { uid: user.uid, gid: user.gid }
@@ -58,7 +61,26 @@ pub fn make_parents(path: &Path, owner: Owner) -> Result {
 pub fn beside(path: &Path) -> PathBuf {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     let time = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    path.with_file_name(format!(".hibernal-{time:x}-{:x}", COUNT.fetch_add(1, Ordering::Relaxed)))
+    path.with_file_name(format!("{STAGING_PREFIX}{time:x}-{:x}", COUNT.fetch_add(1, Ordering::Relaxed)))
+}
+
+/// What a rename does about an entry at its destination.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occupant {
+    Replace,
+    Keep,
+}
+
+pub fn rename(source: &Path, destination: &Path, occupant: Occupant) -> io::Result<()> {
+    if occupant == Occupant::Replace {
+        return fs::rename(source, destination);
+    }
+    match renameat_with(CWD, source, CWD, destination, RenameFlags::NOREPLACE) {
+        // Some file systems, such as NFS, cannot do it in one step.
+        Err(Errno::INVAL) if fs::symlink_metadata(destination).is_ok() => Err(Errno::EXIST.into()),
+        Err(Errno::INVAL) => fs::rename(source, destination),
+        renamed => Ok(renamed?),
+    }
 }
 
 /// A file that is being written. Unless it is committed, what was at its path stays.
@@ -123,9 +145,13 @@ impl Replacement {
         self.file.write_all(data)
     }
 
-    pub fn commit(mut self) -> io::Result<()> {
+    pub fn commit(self) -> io::Result<()> {
+        self.commit_over(Occupant::Replace)
+    }
+
+    pub fn commit_over(mut self, occupant: Occupant) -> io::Result<()> {
         match &self.way {
-            Way::Staged { staged, path } => fs::rename(staged, path)?,
+            Way::Staged { staged, path } => rename(staged, path, occupant)?,
             Way::InPlace(mode) => {
                 self.file.set_len((&self.file).stream_position()?)?;
                 mode.map_or(Ok(()), |mode| self.file.set_permissions(Permissions::from_mode(mode)))?;
@@ -136,7 +162,8 @@ impl Replacement {
         Ok(())
     }
 
-    fn staged(path: &Path, owner: Owner, mode: u32) -> io::Result<Self> {
+    /// Nothing shows at the path until it is committed, and no link there is followed.
+    pub fn staged(path: &Path, owner: Owner, mode: u32) -> io::Result<Self> {
         let staged = beside(path);
         Self::create(&staged.clone(), owner, mode, Way::Staged { staged, path: path.into() })
     }

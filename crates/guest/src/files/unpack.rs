@@ -6,19 +6,21 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use hibernal_guest::frame::LARGEST_DATA;
+use crate::frame::LARGEST_DATA;
 use rustix::fs::{AtFlags, CWD, Mode, Timespec, Timestamps, mkfifoat, utimensat};
 use tar::{Archive, Entry, EntryType};
 
 use super::place::{Owner, Replacement, beside, make_directories, make_directory, make_parents};
 use crate::failure::{About, Code, Result};
 
+const OWNERS_RIGHTS: u32 = 0o700;
+
 struct Unpacker<'a> {
     root: &'a Path,
     owner: Option<Owner>,
     buffer: Vec<u8>,
-    /// Filling a directory changes its time, so that is set last.
-    times: Vec<(PathBuf, u64)>,
+    /// Filling a directory changes its time, and its mode may forbid that, so both are set last.
+    directories: Vec<(PathBuf, u64, u32)>,
     /// Known to exist, which spares most entries a look.
     last_parent: PathBuf,
 }
@@ -30,13 +32,21 @@ pub fn unpack(input: impl Read, root: &Path, owner: Option<Owner>) -> Result {
         _ => Code::InvalidArgument.because(format!("it is not a whole, uncompressed tar archive: {error}")),
     };
     let mut archive = Archive::new(input);
-    let mut unpacker =
-        Unpacker { root, owner, buffer: vec![0; LARGEST_DATA], times: Vec::new(), last_parent: root.into() };
+    let mut unpacker = Unpacker {
+        root,
+        owner,
+        buffer: vec![0; LARGEST_DATA],
+        directories: Vec::new(),
+        last_parent: root.into(),
+    };
     for entry in archive.entries().map_err(malformed)? {
         unpacker.add(entry.map_err(malformed)?)?;
     }
-    for (path, time) in unpacker.times {
+    for (path, time, mode) in unpacker.directories.into_iter().rev() {
         set_time(&path, time).about(&path)?;
+        if mode & OWNERS_RIGHTS != OWNERS_RIGHTS {
+            fs::set_permissions(&path, Permissions::from_mode(mode)).about(&path)?;
+        }
     }
     // The parser stops at the first of the two blocks that end an archive, and also at the end of its input.
     match io::copy(&mut archive.into_inner(), &mut io::sink())? {
@@ -67,9 +77,11 @@ impl Unpacker<'_> {
                 // One that is there already, such as /tmp, is not the archive's to change.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => make_directories(&path, owner),
                 made => {
-                    made.and_then(|()| fs::set_permissions(&path, Permissions::from_mode(mode)))
-                        .about(&path)?;
-                    self.times.push((path, time));
+                    made.and_then(|()| {
+                        fs::set_permissions(&path, Permissions::from_mode(mode | OWNERS_RIGHTS))
+                    })
+                    .about(&path)?;
+                    self.directories.push((path, time, mode));
                     Ok(())
                 }
             },
