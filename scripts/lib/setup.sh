@@ -6,6 +6,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${HIBERNAL_CACHE:-/var/cache/hibernal}
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 BUILT=$TARGET/release/hibernal
+# The second is for the inside of Pods. The tests look for it beside the first.
+PROGRAMS=(--bin hibernal --bin hibernal-sandboxd)
 # What a script adds to the release profile.
 TUNING=()
 
@@ -83,7 +85,7 @@ need_rust() {
 need_program() {
     [[ -z ${HIBERNAL_BIN:-} ]] || return 0
     need_rust
-    cargo build --manifest-path "$ROOT/Cargo.toml" --locked --release --workspace --bin hibernal "${TUNING[@]}"
+    cargo build --manifest-path "$ROOT/Cargo.toml" --locked --release --workspace "${PROGRAMS[@]}" "${TUNING[@]}"
     export HIBERNAL_BIN=$BUILT
 }
 

@@ -6,9 +6,7 @@ use futures::{Stream, TryStreamExt, stream};
 use memchr::memmem;
 use tonic::Status;
 
-use super::text;
-use crate::wire::Upload;
-use hibernal_api::client::Result;
+use crate::{Result, Upload, text};
 
 const MAX_HEAD_BYTES: usize = 32 << 10;
 const MOST_HEADERS: usize = 16;

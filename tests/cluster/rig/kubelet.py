@@ -20,7 +20,7 @@ from rig.atespace import unique
 from rig.dns_stand_in import DnsStandIn
 from rig.kube import NODE, OWN_SERVICE, program
 from rig.network import BRIDGE, SUBNET
-from rig.paths import BINARY
+from rig.paths import BINARY, SANDBOXD
 from rig.waiting import until
 
 IMAGE, PAUSE = "localhost/hibernal:test", "localhost/pause:test"
@@ -142,7 +142,9 @@ def _write_images(path):
     """As `docker save` would: the program under test, and a first process for Pods that reaps orphans."""
     programs = {"/usr/local/bin/hibernal": BINARY}
     programs |= {f"/bin/{name}": shutil.which(name) for name in ("mkfs.ext4", "sh", "sleep")}
+    programs |= {f"/bin/{name}": shutil.which(name) for name in ("cat", "echo", "id", "ls", "mkdir")}
     linked = subprocess.check_output(["ldd", *programs.values()], text=True)
+    programs |= {f"/usr/local/bin/{SANDBOXD.name}": SANDBOXD} if SANDBOXD.exists() else {}
     others = ["/etc/mke2fs.conf", "/etc/ssl/certs/ca-certificates.crt", *re.findall(r"(/\S+) \(0x", linked)]
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w", dereference=True) as files:

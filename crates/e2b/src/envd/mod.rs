@@ -2,7 +2,6 @@
 
 mod connect;
 mod filesystem;
-mod multipart;
 mod process;
 mod transfer;
 mod watchers;
@@ -25,7 +24,7 @@ pub use self::watchers::Watchers;
 use crate::E2b;
 use crate::door::MOST_REMEMBERED;
 use crate::sandbox::{Id, Sandbox};
-use crate::wire::{self, Query, Response, Upload, header};
+use crate::wire::{self, Query, Response, Upload, header, text};
 use hibernal_api::client::{Channel, Result};
 
 pub const PORT: u16 = 49983;
@@ -139,10 +138,6 @@ fn from_home(path: &str) -> Vec<u8> {
 }
 
 /// E2B's names are text.
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into_owned()
-}
-
 /// A file, process or user, and not the actor itself.
 fn is_missing(status: &Status) -> bool {
     status.code() == Code::NotFound && !status.message().starts_with("actor ")

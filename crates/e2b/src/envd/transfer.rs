@@ -8,13 +8,13 @@ use bytes::{Buf, Bytes};
 use flate2::write::MultiGzDecoder;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use hibernal_api::hibernal::{ReadFileRequest, WriteFileRequest};
-use http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, X_CONTENT_TYPE_OPTIONS};
+use hibernal_rest::multipart::Multipart;
+use http::header::CONTENT_LENGTH;
 use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
 use super::filesystem::{METADATA_PREFIX, metadata, name, required};
-use super::multipart::Multipart;
 use super::{Call, for_sdk, text};
 use crate::wire::{self, Query, Response, Upload, header};
 use hibernal_api::client::{Result, feed};
@@ -33,12 +33,8 @@ impl Call<'_> {
         let first = chunks.message().await?;
         let is_empty = first.is_none();
         let chunks = stream::iter(first).map(Ok).chain(chunks).map_ok(|chunk| chunk.data);
-        let mut response = wire::streamed("application/octet-stream", chunks.map_err(io::Error::other));
-        let headers = response.headers_mut();
-        // A browser must not run a sandbox's file as a page of the gateway's own host.
-        headers.insert(CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
-        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        headers.extend(is_empty.then(|| (CONTENT_LENGTH, HeaderValue::from(0))));
+        let mut response = wire::attachment(chunks.map_err(io::Error::other));
+        response.headers_mut().extend(is_empty.then(|| (CONTENT_LENGTH, HeaderValue::from(0))));
         Ok(response)
     }
 

@@ -1,0 +1,115 @@
+"""`hibernal-sandboxd`, in a Pod or alone on loopback, and Agent Sandbox's published SDK to drive it."""
+
+import contextlib
+import re
+import subprocess
+from types import SimpleNamespace
+
+import httpx
+from k8s_agent_sandbox import SandboxClient
+from k8s_agent_sandbox.async_sandbox import AsyncSandbox
+from k8s_agent_sandbox.models import SandboxdInClusterConnectionConfig, SandboxInClusterConnectionConfig
+from k8s_agent_sandbox.sandbox import Sandbox
+from kubernetes.config import new_client_from_config
+
+from rig.kubelet import IMAGE
+from rig.paths import SANDBOXD
+from rig.pod_model import running
+from rig.waiting import PATIENCE, until
+
+LEGACY_PORT, REST_PORT, GRPC_PORT = 8888, 8080, 9090
+LOOPBACK = "127.0.0.1"
+
+
+def runtime_pod(*flags, metadata=None, container=None, **spec):
+    """A Pod template that serves both APIs on their usual ports. Its programs are those of rig/kubelet.py."""
+    assert SANDBOXD.exists(), f"build {SANDBOXD} too"
+    main = {
+        "image": IMAGE,
+        "command": [SANDBOXD.name, *flags],
+        "ports": [{"containerPort": port} for port in (LEGACY_PORT, REST_PORT, GRPC_PORT)],
+        "readinessProbe": {
+            "httpGet": {"path": "/v1/health", "port": REST_PORT},
+            "periodSeconds": 1,
+            "timeoutSeconds": PATIENCE,
+        },
+    }
+    return running(metadata, main | (container or {}), **spec)
+
+
+def direct(api, token=None, ports=None):
+    """The SDK's settings for dialling a Pod's own address, for the API `legacy` or `sandboxd`."""
+    ports = ports or {"legacy": LEGACY_PORT, "rest": REST_PORT, "grpc": GRPC_PORT}
+    if api == "legacy":
+        return SandboxInClusterConnectionConfig(server_port=ports["legacy"])
+    return SandboxdInClusterConnectionConfig(
+        mode="in-cluster-pod-ip", rest_port=ports["rest"], grpc_port=ports["grpc"], auth_token=token
+    )
+
+
+def sdk_client(kubernetes, connection):
+    """The SDK as the cluster's administrator. On leaving a `with`, it deletes its claims."""
+    return SandboxClient(connection, api_client=new_client_from_config(str(kubernetes.kubeconfig)))
+
+
+class Runtime:
+    """The program with no Pod round it. `wrapper` is the command that it runs under."""
+
+    def __init__(self, directory, *flags, wrapper=(), program=SANDBOXD, **options):
+        self.root, self.log = directory / "root", directory / "log"
+        self._cleanup = contextlib.ExitStack()
+        ports = [f"--{name}-port=0" for name in ("legacy", "rest", "grpc")]
+        command = [*wrapper, program, f"--root-dir={self.root}", f"--listen-host={LOOPBACK}", *ports, *flags]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=directory, **options
+            )
+        self._cleanup.callback(self._stop)
+        try:
+            self.ports = until(self._ports, "the runtime to listen")
+        except BaseException:
+            self.close()
+            raise
+        self.legacy, self.rest = (
+            self._cleanup.enter_context(
+                httpx.Client(base_url=f"http://{LOOPBACK}:{self.ports[name]}", timeout=PATIENCE, verify=False)
+            )
+            for name in ("legacy", "rest")
+        )
+
+    def _ports(self):
+        has_ended = self.process.poll() is not None
+        found = re.findall(r"sandboxd: (\w+) on \S+:(\d+), ", self.log.read_text())
+        assert len(found) == 3 or not has_ended, self.log.read_text()
+        return len(found) == 3 and {name: int(port) for name, port in found}
+
+    def _stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+
+    def sandbox(self, api="sandboxd", token=None):
+        """The SDK's handle. A stand-in for Kubernetes tells it that the Pod's address is loopback."""
+        helper = SimpleNamespace(get_sandbox=lambda *_: {"status": {"podIPs": [LOOPBACK]}})
+        sandbox = Sandbox("claim", "sandbox", "default", direct(api, token, self.ports), k8s_helper=helper)
+        self._cleanup.callback(sandbox.close_connection)
+        return sandbox
+
+    @contextlib.asynccontextmanager
+    async def async_sandbox(self, api="sandboxd", token=None):
+        async def get_sandbox(*_):
+            return {"status": {"podIPs": [LOOPBACK]}}
+
+        helper = SimpleNamespace(get_sandbox=get_sandbox)
+        sandbox = AsyncSandbox(
+            "claim", "sandbox", "default", direct(api, token, self.ports), k8s_helper=helper
+        )
+        try:
+            yield sandbox
+        finally:
+            await sandbox.close_connection()
+
+    def close(self):
+        self._cleanup.close()
