@@ -10,6 +10,7 @@ from rig.kube import Kubernetes
 from rig.kubelet import Kubelet
 from rig.network import Network
 from rig.pod_model import SYSTEM, Namespace, helm, operators
+from rig.pod_runtime import SETTINGS, Runtime, runtime_in
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +42,25 @@ def namespace(kubernetes, kubelet, request):
         kinds = "sandboxclaims,swp,sandboxes,pods,events"
         print(kubernetes.run("kubectl", "get", kinds, "--namespace", namespace.name).stdout[-8000:])
         subprocess.run(["tail", "--lines=20", *kubelet.logs.glob(f"{SYSTEM}_*/*/*.log")], check=False)
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def shared_runtime(request):
+    with runtime_in(request.param) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def runtime(shared_runtime):
+    """`hibernal-sandboxd` on loopback, in each setting, with an empty root."""
+    shared_runtime.sh("chmod -R u+rwx . && find . -mindepth 1 -delete")
+    return shared_runtime
+
+
+@pytest.fixture
+def start_runtime(tmp_path):
+    """Starts one of this test's own, with the given flags."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(
+            contextlib.closing(Runtime(tmp_path, *flags, **options))
+        )

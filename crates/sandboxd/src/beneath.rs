@@ -80,10 +80,11 @@ impl Root {
         Ok(place)
     }
 
-    /// Afresh each time, since a command may remove it and make another.
+    /// Afresh each time, since a command may remove it, and no other could then start.
     fn open(&self) -> io::Result<File> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(openat(CWD, &self.real, flags, Mode::empty())?.into())
+        let open = || Ok(openat(CWD, &self.real, flags, Mode::empty())?.into());
+        open().or_else(|_: io::Error| fs::create_dir_all(&self.real).and_then(|()| open()))
     }
 
     /// The last comes first.

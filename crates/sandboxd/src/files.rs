@@ -219,17 +219,17 @@ fn write(
     }?;
     let (slot, old_mode) = (place.slot()?, old.map(|it| it.mode() & 0o777));
     let new_mode = mode.or(old_mode).unwrap_or(DEFAULT_MODE);
-    let fill = |mut file: &File| {
-        // Whatever the umask is. Appending may be to another user's file, whose mode is not ours to set.
-        if writing != Writing::Append || old_mode != Some(new_mode) {
-            file.set_permissions(Permissions::from_mode(new_mode))?;
-        }
-        pieces.into_iter().try_for_each(|piece| file.write_all(&piece?))
-    };
+    let fill = |mut file: &File| pieces.into_iter().try_for_each(|piece| file.write_all(&piece?));
     let written = match writing {
         Writing::Whole(occupant) => Replacement::staged(&slot, Owner::GUEST, new_mode)
             .and_then(|new| fill(new.file()).and_then(|()| new.commit_over(occupant))),
-        Writing::Append => open_to_append(&slot, new_mode).and_then(|file| fill(&file)),
+        Writing::Append => open_to_append(&slot, new_mode).and_then(|file| {
+            // It may be another user's, whose mode is not ours to set.
+            if old_mode != Some(new_mode) {
+                file.set_permissions(Permissions::from_mode(new_mode))?;
+            }
+            fill(&file)
+        }),
     };
     written.about(slot)
 }

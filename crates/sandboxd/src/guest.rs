@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 
-const WIND_UP_PATIENCE: Duration = Duration::from_secs(1);
+const WIND_UP_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Guest {

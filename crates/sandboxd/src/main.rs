@@ -15,11 +15,10 @@ mod token;
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -28,7 +27,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use hibernal_guest::container::Container;
-use hibernal_guest::files::place::{Owner, Replacement};
+use hibernal_guest::files::place::{Owner, Replacement, learn_umask};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use crate::beneath::Root;
@@ -97,6 +96,7 @@ fn time_limit(text: &str) -> Result<Duration> {
 
 fn main() -> ExitCode {
     let options = Options::parse();
+    learn_umask();
     let outcome = match &options.copy_to {
         Some(path) => copy_self(path).with_context(|| format!("cannot copy to {path:?}")).map(|()| 0),
         None => serve(&options),
@@ -111,7 +111,6 @@ fn copy_self(path: &Path) -> io::Result<()> {
     let path = if path.is_dir() { &path.join(env!("CARGO_BIN_NAME")) } else { path };
     let new = Replacement::staged(path, Owner::GUEST, 0o755)?;
     io::copy(&mut File::open("/proc/self/exe")?, &mut new.file())?;
-    new.file().set_permissions(Permissions::from_mode(0o755))?;
     new.commit()
 }
 

@@ -4,10 +4,11 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use rustix::fs::{CWD, FallocateFlags, RenameFlags, fallocate, renameat_with};
+use rustix::fs::{CWD, FallocateFlags, Mode, RenameFlags, fallocate, renameat_with};
 use rustix::io::Errno;
+use rustix::process::umask;
 
 use super::open_regular;
 use crate::failure::{About, Result};
@@ -16,8 +17,15 @@ use crate::user::User;
 pub const DEFAULT_MODE: u32 = 0o644;
 /// Of the names of files that are not whole yet.
 pub const STAGING_PREFIX: &str = ".hibernal-";
-/// gVisor's for a first process. Only a mode with any of these bits needs setting apart.
-const UMASK: u32 = 0o022;
+/// Only a mode with any of these bits needs setting apart. Until learnt, it is gVisor's for a first process.
+static UMASK: AtomicU32 = AtomicU32::new(0o022);
+
+/// Call it before starting any thread.
+pub fn learn_umask() {
+    let own = umask(Mode::empty());
+    umask(own);
+    UMASK.store(own.bits(), Ordering::Relaxed);
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Owner {
@@ -174,7 +182,7 @@ impl Replacement {
         if owner != Owner::GUEST {
             fchown(&new.file, Some(owner.uid), Some(owner.gid))?;
         }
-        if mode & (UMASK | 0o7000) != 0 {
+        if mode & (UMASK.load(Ordering::Relaxed) | 0o7000) != 0 {
             new.file.set_permissions(Permissions::from_mode(mode & 0o7777))?;
         }
         Ok(new)
