@@ -110,6 +110,19 @@ def test_of_claims_that_have_all_chosen_one_member_one_wins(namespace, backgroun
     assert owners(namespace.get(SANDBOX, member)) == [(CLAIM, bound[member])]
 
 
+def test_a_former_leaders_late_adoption_gives_a_claim_no_second_sandbox(namespace):
+    namespace.pool("main", 2)
+    members = namespace.warm("main", 2)
+    namespace.claim("claim", "main")
+    bound = namespace.bound("claim")
+    [late] = set(members) - {bound}
+    owner = {"ownerReferences": namespace.get(SANDBOX, bound)["metadata"]["ownerReferences"]}
+    namespace.kubernetes.patch(namespace.path(SANDBOX, late), {"metadata": owner})
+    namespace.gone(SANDBOX, late)
+    assert namespace.bound("claim") == bound
+    assert namespace.get(CLAIM, "claim")["metadata"]["annotations"] == {f"{A}sandbox-name": bound}
+
+
 def test_variables_and_volumes_force_a_cold_start(namespace):
     template = unscheduled(container={"env": [{"name": "SET", "value": "template"}, {"name": "LAST"}]})
     template["spec"]["containers"].append({"name": "side", "image": PAUSE})

@@ -126,6 +126,8 @@ impl Leader<'_> {
         for label in [POOL_HASH, BLUEPRINT_HASH, POD_TEMPLATE_HASH] {
             metadata["labels"][label] = Value::Null;
         }
+        // Nobody applies a member, and tracking who owns its fields is much of what this write would cost.
+        metadata["managedFields"] = json!([{}]);
         let earlier = &member.data["spec"]["podTemplate"]["metadata"];
         let pod = patch::between(earlier, &merged.metadata).unwrap_or_else(|| json!({}));
         let patch = json!({"metadata": metadata, "spec": {"podTemplate": {"metadata": pod}}});
