@@ -35,14 +35,16 @@ def test_no_sandbox_is_adopted_twice_or_leaked(namespace, kubernetes, background
     first = leader(kubernetes)
     process = process_of(kubernetes, first)
 
-    def claimed():
-        return namespace.all(SANDBOX, labelSelector=f"{A}claim-uid")
-
     names = [f"claim-{it}" for it in range(CLAIMS)]
-    made = [background(namespace.claim, name, "main") for name in names]
-    until(claimed, "the first adoption")
-    os.kill(process, signal.SIGKILL)
-    assert len(claimed()) < CLAIMS
+
+    def claim(name):
+        # So the leader dies after its first adoption and before its last, however fast either side is.
+        if name == names[WARM // 2]:
+            namespace.bound(names[0])
+            os.kill(process, signal.SIGKILL)
+        return namespace.claim(name, "main")
+
+    made = [background(claim, name) for name in names]
     uids = {name: uid_of(it.result()) for name, it in zip(names, made, strict=True)}
 
     def bindings():
