@@ -68,7 +68,7 @@ def shell(script, **fields):
 
 
 class Runtime:
-    """The program with no Pod round it. `wrapper` is a command to run it under, or a function that makes one."""
+    """The program with no Pod round it. `wrapper` is a command to run it under, or makes one."""
 
     def __init__(self, directory, *flags, wrapper=(), program=SANDBOXD, **options):
         self.root, self.log = directory / "root", directory / "log"
