@@ -16,7 +16,8 @@ from rig.pod_model import PAST, POD, SANDBOX, condition, uid_of, unscheduled
 from rig.router import RBAC, account, charts_routers, client, free_port, own_router
 from rig.waiting import PATIENCE, until
 
-IDLE = {"annotations": {"hibernal/idle-timeout": "8s"}}
+TIMEOUT, LAST_USED = "hibernal/idle-timeout", "hibernal.internal/last-used"
+IDLE = {"annotations": {TIMEOUT: "8s"}}
 PROXY = {"apiGroups": ["agents.x-k8s.io"], "resources": ["sandboxes/proxy"], "verbs": ["create"]}
 
 
@@ -167,8 +168,7 @@ def test_a_sandbox_that_cannot_answer_is_a_502_that_says_why(http, site, namespa
     namespace.create(SANDBOX, "host", podTemplate=unscheduled(hostNetwork=True))
     namespace.play_kubelet("host", address=site.address)
     namespace.pool("main", 1)
-    [member] = namespace.members("main", 1)
-    namespace.play_kubelet(member, address=site.address)
+    [member] = namespace.warm("main", 1, site.address)
     for sandbox, phrase in {
         "absent": "no such Sandbox",
         "asleep": "it is suspended",
@@ -208,15 +208,9 @@ def test_requests_follow_the_sandbox_to_its_next_pod(http, site, new_site, names
 
 def test_an_idle_sandbox_is_suspended_and_a_request_resumes_it(http, site, namespace, token, background):
     namespace.pool("main", 2, podTemplate=unscheduled(IDLE))
-    members = namespace.members("main", 2)
-    for member in members:
-        namespace.play_kubelet(member, address=site.address)
+    members = namespace.warm("main", 2, site.address)
     namespace.claim("mine", "main")
     busy = namespace.bound("mine")
-    namespace.create(
-        SANDBOX, "typo", {"annotations": {"hibernal/idle-timeout": "10"}}, podTemplate=unscheduled()
-    )
-    namespace.fault(SANDBOX, "typo", "InvalidConfiguration", 'idle-timeout is "10"')
 
     def mode(sandbox):
         return namespace.get(SANDBOX, sandbox)["spec"]["operatingMode"]
@@ -244,6 +238,21 @@ def test_an_idle_sandbox_is_suspended_and_a_request_resumes_it(http, site, names
     namespace.play_kubelet("idle", address=site.address)
     assert [it.result() for it in asked] == [200] * 10
     assert (site.last.body, condition(namespace.get(SANDBOX, "idle"))["status"]) == (b"kept", "True")
+
+
+def test_a_new_timeout_counts_from_when_it_is_set(namespace, site):
+    def annotate(annotations):
+        namespace.kubernetes.patch(namespace.path(SANDBOX, "box"), {"metadata": {"annotations": annotations}})
+
+    def last_used(it):
+        return it["metadata"].get("annotations", {}).get(LAST_USED, "")
+
+    annotate({TIMEOUT: "10"})
+    namespace.fault(SANDBOX, "box", "InvalidConfiguration", 'idle-timeout is "10"')
+    annotate({TIMEOUT: "10m", LAST_USED: f"{PAST} 86400s"})
+    namespace.wait(SANDBOX, "box", lambda it: last_used(it).endswith(" 600s") and PAST not in last_used(it))
+    annotate({TIMEOUT: None})
+    assert namespace.wait(SANDBOX, "box", lambda it: not last_used(it))["spec"]["operatingMode"] == "Running"
 
 
 def test_open_access_takes_a_flag_and_tls_a_certificate(site, namespace, kubernetes, token):

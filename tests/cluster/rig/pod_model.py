@@ -23,6 +23,7 @@ VALUES = {
     "operator": {"args": ["--lease=4s"], "resources": {"requests": {"cpu": "500m", "memory": "16Mi"}}},
     "router": {"resources": {"requests": {"cpu": "100m", "memory": "16Mi"}}},
 }
+NOWHERE = "192.0.2.1"
 PAST = "2020-01-01T00:00:00Z"
 
 
@@ -166,7 +167,7 @@ class Namespace:
             "name"
         ]
 
-    def play_kubelet(self, pod, phase="Running", ready=True, address="192.0.2.1"):
+    def play_kubelet(self, pod, phase="Running", ready=True, address=NOWHERE):
         """A stand-in for a kubelet: it writes an unscheduled Pod's status."""
         self.wait(POD, pod)
         conditions = [{"type": "Ready", "status": str(ready)}]
@@ -178,10 +179,10 @@ class Namespace:
         }
         self.kubernetes.patch(f"{self.path(POD, pod)}/status", {"status": status})
 
-    def warm(self, pool, count):
+    def warm(self, pool, count, address=NOWHERE):
         """The names of its members, once `play_kubelet` has made them all ready."""
         members = self.members(pool, count)
         for member in members:
-            self.play_kubelet(member)
+            self.play_kubelet(member, address=address)
         self.wait(POOL, pool, lambda it: it.get("status", {}).get("readyReplicas") == count)
         return members

@@ -23,7 +23,7 @@ use super::pod_metadata::{ADDED, Merged};
 use super::reporting::CREATE_PENDING;
 use super::resources::{
     BLUEPRINT_HASH, CLAIM, CLAIM_UID, CREATED_BY, LAUNCH_TYPE, POD_TEMPLATE_HASH, POOL_HASH, SANDBOX_NAME,
-    TEMPLATE_REF, age, controls, pool_name,
+    TEMPLATE_REF, age, bound_name, controls, pool_name,
 };
 use super::{Leader, blueprint, injection};
 use crate::machinery::cache::{Key, Object, Overtaken};
@@ -69,6 +69,10 @@ impl Leader<'_> {
         let key = Key::of(member.as_ref().unwrap_or(claim));
         self.reserved.borrow_mut().insert(key.clone());
         let _reservation = Reservation(&self.reserved, key.clone());
+        // It may have lost its Sandbox by being deleted, which this write finds out.
+        if bound_name(claim).is_some() {
+            self.note_choice(claim, &key.name).await?;
+        }
         let as_read = claim.clone();
         let provide = async {
             if let Some(member) = member {

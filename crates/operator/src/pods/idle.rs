@@ -1,8 +1,8 @@
 //! Suspending a Sandbox that no router has used for a while.
 //!
-//! The time of its last use is an annotation, which works as a lease. A router forwards a request only
-//! in the first part of the timeout, and renews it for as long as requests are open. Both it and the
-//! leader name the version that they change, so a request and a suspension cannot both go ahead.
+//! The time of its last use is an annotation, which works as a lease. A router renews it before it forwards
+//! a request, unless it is recent, and for as long as requests are open. Both it and the leader name the
+//! version that they change, so a request and a suspension cannot both go ahead.
 
 use std::time::Duration;
 
@@ -23,7 +23,9 @@ const LAST_USED: &str = "hibernal.internal/last-used";
 const SHORTEST: Duration = Duration::from_secs(5);
 const LONGEST: Duration = Duration::from_hours(24 * 365);
 /// The rest of the timeout is room for a slow API server, and for clocks that differ.
-const RENEWALS_PER_TIMEOUT: u32 = 4;
+const RENEWALS_PER_TIMEOUT: u32 = 8;
+/// A new leader may follow an outage of the API server, in which no use could be noted.
+const GRACE: Duration = Duration::from_mins(1);
 
 /// `None` unless it has opted in.
 pub fn timeout(sandbox: &DynamicObject) -> Result<Option<Duration>> {
@@ -42,13 +44,15 @@ pub fn renewal_in(sandbox: &DynamicObject) -> Option<Duration> {
     Some(last_used(sandbox).map_or(Duration::ZERO, |used| left(used, period)))
 }
 
-/// A patch.
-pub fn note_use() -> Value {
-    json!({"metadata": {"annotations": {LAST_USED: Timestamp::now().to_string()}}})
+/// A patch. It names the timeout, since under another one routers may have renewed less often.
+pub fn note_use(sandbox: &DynamicObject) -> Value {
+    let note = timeout(sandbox).ok().flatten().map(|it| format!("{} {it:?}", Timestamp::now()));
+    json!({"metadata": {"annotations": {LAST_USED: note}}})
 }
 
 fn last_used(sandbox: &DynamicObject) -> Option<Timestamp> {
-    sandbox.annotations().get(LAST_USED)?.parse().ok()
+    let under = format!(" {:?}", timeout(sandbox).ok()??);
+    sandbox.annotations().get(LAST_USED)?.strip_suffix(&under)?.parse().ok()
 }
 
 fn left(since: Timestamp, period: Duration) -> Duration {
@@ -58,14 +62,19 @@ fn left(since: Timestamp, period: Duration) -> Duration {
 impl Leader<'_> {
     /// For a Sandbox whose status is current.
     pub(super) async fn suspend_if_idle(&self, sandbox: &Object) -> Result<()> {
-        let is_in_service = is_true(sandbox, "Ready") && controller_name(sandbox, WARM_POOL).is_none();
-        let Some(timeout) = timeout(sandbox)?.filter(|_| is_in_service) else { return Ok(()) };
         // Its time in a pool does not count.
-        let Some(used) = last_used(sandbox) else {
-            return self.sandboxes.change(sandbox, note_use()).await.map(drop);
+        if !is_true(sandbox, "Ready") || controller_name(sandbox, WARM_POOL).is_some() {
+            return Ok(());
+        }
+        let (timeout, used) = match (timeout(sandbox)?, last_used(sandbox)) {
+            (Some(timeout), Some(used)) => (timeout, used),
+            (None, _) if !sandbox.annotations().contains_key(LAST_USED) => return Ok(()),
+            _ => return self.sandboxes.change(sandbox, note_use(sandbox)).await.map(drop),
         };
         let ready = time(&condition_of(sandbox, "Ready")["lastTransitionTime"]).unwrap_or(used);
-        match left(used.max(ready), timeout) {
+        // A router that stopped may have taken the news of one period with it.
+        let idle = left(used.max(ready), timeout + timeout / RENEWALS_PER_TIMEOUT);
+        match idle.max(left(self.since, timeout.min(GRACE))) {
             Duration::ZERO => {
                 self.sandboxes.change(sandbox, json!({"spec": {"operatingMode": "Suspended"}})).await?;
                 let message =

@@ -27,6 +27,7 @@ use std::convert::Infallible;
 
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher::Config;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_util::task::TaskTracker;
@@ -48,6 +49,7 @@ pub struct PodModel {
 /// What a replica knows while it leads.
 struct Leader<'a> {
     model: &'a PodModel,
+    since: Timestamp,
     sandboxes: Cache,
     templates: Cache,
     pools: Cache,
@@ -133,6 +135,7 @@ impl<'a> Leader<'a> {
         bindings.close();
         Self {
             model,
+            since: Timestamp::now(),
             sandboxes: cache(SANDBOX, controller_uid),
             templates: cache(TEMPLATE, |_| None),
             pools: cache(WARM_POOL, |pool| Some(template_name(pool))),

@@ -14,7 +14,7 @@ use crate::machinery::cache::{Key, Object};
 use crate::machinery::conditions::Unmet;
 use crate::machinery::objects::{is_deleting, items};
 
-const MULTIPLE_PODS: &str = "MultiplePods";
+pub const MULTIPLE_PODS: &str = "MultiplePods";
 
 impl Leader<'_> {
     pub(super) async fn keep_sandbox(&self, sandbox: Object) -> Result<()> {

@@ -8,6 +8,7 @@ use hibernal_api::entrance::{Entrance, PodRoute};
 use hibernal_api::names::ActorKey;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
+use serde_json::{Value, json};
 use tokio::sync::watch::Receiver;
 use tokio::time::{sleep, timeout};
 use tonic::Status;
@@ -22,9 +23,10 @@ use crate::pods::idle;
 use crate::pods::pod::{addresses, is_serving};
 use crate::pods::reporting::INVALID_CONFIGURATION;
 use crate::pods::resources::{WARM_POOL, controller_name, text};
+use crate::pods::sandbox::MULTIPLE_PODS;
 use crate::pods::sandbox_status::is_to_be_suspended;
 
-const RETRY: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_millis(500);
 
 /// Where a route leads.
 #[derive(PartialEq)]
@@ -51,7 +53,10 @@ impl View {
         self.routes.open.write().insert(name.clone(), route);
         let _ = verdict.send(Ok(()));
 
-        self.hold(&key, &place, &entrance, &mut changes).await;
+        tokio::select! {
+            () = self.follow(&key, &place, &entrance, changes.clone()) => {}
+            () = self.keep_awake(&key, &entrance, changes) => {}
+        }
         // The address may soon be another Pod's.
         entrance.cut();
         let mut open = self.routes.open.write();
@@ -70,14 +75,8 @@ impl View {
                     check(&*sandbox.ok_or_else(|| Status::not_found("there is no such Sandbox"))?)?;
                 }
                 Some(sandbox) if is_to_be_suspended(&sandbox) || is_due(&sandbox) => {
-                    let mut patch = idle::note_use();
-                    patch["spec"]["operatingMode"] = "Running".into();
-                    match self.sandboxes.change(&sandbox, patch).await {
-                        Err(error) if !error.is::<Overtaken>() => {
-                            return Err(unanswered("resume it", &error));
-                        }
-                        _ => {}
-                    }
+                    let resumed = self.renew(key, json!({"operatingMode": "Running"})).await;
+                    resumed.map_err(|error| unanswered("resume it", &error))?;
                 }
                 Some(sandbox) => {
                     if let Some((pod, place)) = self.place(&sandbox).filter(|(pod, _)| admits(&sandbox, pod))
@@ -96,31 +95,57 @@ impl View {
         }
     }
 
-    /// Returns when the Pod has gone, or the entrance has closed and its requests have ended.
-    async fn hold(&self, key: &Key, place: &Place, entrance: &Entrance, changes: &mut Receiver<()>) {
-        let mut was_used = false;
+    /// Returns when the Pod has gone.
+    async fn follow(&self, key: &Key, place: &Place, entrance: &Entrance, mut changes: Receiver<()>) {
         while let Some(sandbox) = self.sandboxes.get(key)
             && let Some((pod, _)) = self.place(&sandbox).filter(|(_, now)| now == place)
         {
             if !is_serving(&pod) || is_to_be_suspended(&sandbox) || check(&sandbox).is_err() {
                 entrance.close();
             }
-            let mut renewal = idle::renewal_in(&sandbox);
-            if is_due(&sandbox) {
-                was_used |= entrance.was_used();
-                if was_used {
-                    was_used = self.sandboxes.change(&sandbox, idle::note_use()).await.is_err();
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// Closes the entrance if it goes unused. Returns when it has closed, and its requests have ended.
+    async fn keep_awake(&self, key: &Key, entrance: &Entrance, mut changes: Receiver<()>) {
+        loop {
+            let mut renewal = self.sandboxes.get(key).and_then(|it| idle::renewal_in(&it));
+            if renewal == Some(Duration::ZERO) {
+                if entrance.was_used() {
+                    while let Err(error) = self.renew(key, json!({})).await {
+                        tracing::warn!("{error:#}");
+                        sleep(RETRY).await;
+                    }
                 } else {
                     entrance.close();
                 }
                 renewal = Some(RETRY);
             }
+            let ended = async {
+                entrance.closed().await;
+                entrance.drained().await;
+            };
             tokio::select! {
-                () = entrance.drained(), if !entrance.is_open() && !was_used => return,
+                () = ended => return,
                 _ = changes.changed() => {}
                 () = sleep(renewal.unwrap_or_default()), if renewal.is_some() => {}
             }
         }
+    }
+
+    /// It does not rest on the watch, which may have stalled.
+    async fn renew(&self, key: &Key, spec: Value) -> anyhow::Result<()> {
+        while let Some(sandbox) = self.sandboxes.read(key).await?.filter(|it| idle::renewal_in(it).is_some())
+        {
+            let mut patch = idle::note_use(&sandbox);
+            patch["spec"] = spec.clone();
+            match self.sandboxes.change(&sandbox, patch).await {
+                Err(error) if error.is::<Overtaken>() => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+        Ok(())
     }
 
     fn place(&self, sandbox: &DynamicObject) -> Option<(Object, Place)> {
@@ -161,7 +186,7 @@ fn check(sandbox: &DynamicObject) -> Result<(), Status> {
             "it is in a warm pool, and nobody has claimed it"
         }
         _ if is_to_be_suspended(sandbox) && idle::renewal_in(sandbox).is_none() => "it is suspended",
-        "SandboxExpired" | "PodSucceeded" | "PodFailed" => text(&ready["message"]),
+        MULTIPLE_PODS | "SandboxExpired" | "PodSucceeded" | "PodFailed" => text(&ready["message"]),
         INVALID_CONFIGURATION if sandbox.data["status"]["podIPs"].is_null() => text(&ready["message"]),
         _ => return Ok(()),
     }))

@@ -1,13 +1,15 @@
 //! A request needs a token whose user Kubernetes lets `create` the Sandbox's `proxy` subresource.
 
+use std::hash::Hash;
 use std::time::Duration;
 
-use anyhow::Result;
 use async_trait::async_trait;
 use hibernal_api::access::{Admission, Proof, Warden};
-use hibernal_api::cached::{Cached, Epoch};
+use hibernal_api::cached::{Cached, Epoch, Recent, Valid};
 use hibernal_api::names::ActorKey;
+use hibernal_api::weak_map::WeakMap;
 use kube::Client;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tonic::Status;
@@ -22,14 +24,39 @@ const AUDIENCE: &str = "sandbox-router";
 /// How long a right that has been withdrawn still holds.
 const REMEMBERED: Duration = Duration::from_secs(10);
 const MOST_REMEMBERED: usize = 1 << 14;
-/// Strangers can show made-up tokens, and must not make us flood the API server.
+/// At once, for strangers and for known tokens each. Made-up ones flood neither the API server nor the others.
 const MOST_REVIEWS: usize = 8;
 
 pub struct SandboxWarden {
     client: Client,
-    users: Cached<String, Value>,
-    rights: Cached<(String, ActorKey), ()>,
-    reviews: Semaphore,
+    users: Verdicts<String, Value>,
+    rights: Verdicts<(String, ActorKey), ()>,
+    /// Tokens that have been valid.
+    known: Mutex<Recent<String, ()>>,
+    for_known: Semaphore,
+    for_strangers: Semaphore,
+}
+
+/// Requests that come together share one review.
+struct Verdicts<K, V> {
+    cached: Cached<K, V>,
+    turns: WeakMap<K, tokio::sync::Mutex<()>>,
+}
+
+impl<K: Clone + Hash + Eq, V: Clone> Verdicts<K, V> {
+    fn new() -> Self {
+        Self { cached: Cached::new(MOST_REMEMBERED), turns: WeakMap::default() }
+    }
+
+    async fn get_or(
+        &self,
+        key: K,
+        review: impl Future<Output = Result<Valid<V>, Status>>,
+    ) -> Result<Valid<V>, Status> {
+        let turn = self.turns.get_or(key.clone(), Default::default);
+        let _turn = turn.lock().await;
+        self.cached.get_or(&key, || review).await
+    }
 }
 
 #[async_trait]
@@ -39,22 +66,10 @@ impl Warden for SandboxWarden {
             return Err(Status::unauthenticated("send a Kubernetes token as `Authorization: Bearer TOKEN`"));
         };
         let token = String::from_utf8_lossy(token).into_owned();
-        let (user, mut validity) = self
-            .users
-            .get_or(&token, async || {
-                let validity = Epoch::default().validity(REMEMBERED);
-                let user = self.user(&token).await.map_err(|error| unanswered("review a token", &error))?;
-                let unknown = || {
-                    Status::unauthenticated(format!(
-                        "the token is not valid for {AUDIENCE} or the API server"
-                    ))
-                };
-                Ok::<_, Status>((user.ok_or_else(unknown)?, validity))
-            })
-            .await?;
+        let (user, mut validity) = self.users.get_or(token.clone(), self.user(&token)).await?;
         if let Some((sandbox, _)) = target {
-            let check = async || self.check(&user, sandbox).await.map(|()| ((), validity));
-            ((), validity) = self.rights.get_or(&(token, sandbox.clone()), check).await?;
+            let check = async { self.check(&user, sandbox).await.map(|()| ((), validity)) };
+            ((), validity) = self.rights.get_or((token, sandbox.clone()), check).await?;
         }
         Ok(Admission { validity, link_expiry: None, is_public: false })
     }
@@ -64,21 +79,31 @@ impl SandboxWarden {
     pub fn new(operator: &Operator) -> Self {
         Self {
             client: operator.client.clone(),
-            users: Cached::new(MOST_REMEMBERED),
-            rights: Cached::new(MOST_REMEMBERED),
-            reviews: Semaphore::new(MOST_REVIEWS),
+            users: Verdicts::new(),
+            rights: Verdicts::new(),
+            known: Mutex::new(Recent::new(MOST_REMEMBERED)),
+            for_known: Semaphore::new(MOST_REVIEWS),
+            for_strangers: Semaphore::new(MOST_REVIEWS),
         }
     }
 
-    async fn user(&self, token: &str) -> Result<Option<Value>> {
-        let _turn = self.reviews.acquire().await;
-        match bearer_of(&self.client, token, Some(AUDIENCE)).await? {
-            None => bearer_of(&self.client, token, None).await,
-            user => Ok(user),
+    async fn user(&self, token: &str) -> Result<Valid<Value>, Status> {
+        let was_known = self.known.lock().get(&token.into()).is_some();
+        let _turn = if was_known { &self.for_known } else { &self.for_strangers }.acquire().await;
+        let validity = Epoch::default().validity(REMEMBERED);
+        for audience in [Some(AUDIENCE), None] {
+            let user = bearer_of(&self.client, token, audience).await;
+            if let Some(user) = user.map_err(|error| unanswered("review a token", &error))? {
+                self.known.lock().insert(token.into(), ());
+                return Ok((user, validity));
+            }
         }
+        self.known.lock().remove(&token.into());
+        Err(Status::unauthenticated(format!("the token is not valid for {AUDIENCE} or the API server")))
     }
 
     async fn check(&self, user: &Value, sandbox: &ActorKey) -> Result<(), Status> {
+        let _turn = self.for_known.acquire().await;
         let wanted = json!({"resourceAttributes": {
             "verb": "create",
             "group": GROUP,
