@@ -105,8 +105,8 @@ download_runsc() {
         sha256sum --check --quiet <<<"$sha256  $1" >&2
 }
 
-# build_runsc DIRECTORY
-build_runsc() {
+# go_install DIRECTORY PACKAGE
+go_install() {
     local go=go version toolchain
     command -v go >/dev/null || need_packages golang-go
     version=$(go env GOVERSION)
@@ -118,8 +118,13 @@ build_runsc() {
         chmod -R +x "$toolchain/bin" "$toolchain/pkg/tool"
         go=$toolchain/bin/go
     fi
+    CGO_ENABLED=0 GOTOOLCHAIN=auto GOBIN=$1 "$go" install "$2" >&2
+}
+
+# build_runsc DIRECTORY
+build_runsc() {
     say "Building gVisor from source instead, which takes a few minutes"
-    CGO_ENABLED=0 GOTOOLCHAIN=auto GOBIN=$1 "$go" install "$RUNSC_MODULE" >&2
+    go_install "$1" "$RUNSC_MODULE"
 }
 
 # install_whole PROGRAM PATH
@@ -136,6 +141,38 @@ need_runsc() {
         [[ -x $cached ]] || die "cannot download or build gVisor: set HIBERNAL_RUNSC to a runsc binary"
     fi
     export HIBERNAL_RUNSC=${HIBERNAL_RUNSC:-$cached}
+}
+
+# Sets $HIBERNAL_RUNSC_SHIM to the program through which containerd runs gVisor.
+need_runsc_shim() {
+    local scratch
+    export HIBERNAL_RUNSC_SHIM=${HIBERNAL_RUNSC_SHIM:-$CACHE/runsc-$RUNSC_RELEASE/containerd-shim-runsc-v1}
+    [[ -x $HIBERNAL_RUNSC_SHIM ]] && return
+    say "Building gVisor's shim for containerd"
+    scratch=$(mktemp -d)
+    go_install "$scratch" "${RUNSC_MODULE/runsc@/shim@}" && install_whole "$scratch/shim" "$HIBERNAL_RUNSC_SHIM"
+    rm -rf "$scratch"
+    [[ -x $HIBERNAL_RUNSC_SHIM ]] || die "cannot build it: set HIBERNAL_RUNSC_SHIM to a containerd-shim-runsc-v1"
+}
+
+# Sets $CONTAINERD_BIN to the directory of Debian 13's containerd, since that shim needs 1.7 or later.
+need_newer_containerd() {
+    local prefix=$CACHE/containerd-trixie scratch apt
+    export CONTAINERD_BIN=${CONTAINERD_BIN:-$prefix/usr/bin}
+    [[ -x $CONTAINERD_BIN/containerd ]] && return
+    need_packages debian-archive-keyring
+    say "Unpacking Debian 13's containerd"
+    scratch=$(mktemp -d)
+    # With lists of its own, so that the machine's sources stay as they are.
+    mkdir "$scratch/lists"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main" \
+        >"$scratch/sources.list"
+    apt=(apt-get -qq -o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
+        -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch" -o "APT::Sandbox::User=$(id -un)")
+    (cd "$scratch" && "${apt[@]}" update && "${apt[@]}" download containerd/trixie) >&2 &&
+        as_root dpkg-deb --extract "$scratch"/containerd_*.deb "$prefix.$$" && as_root mv -T "$prefix.$$" "$prefix"
+    rm -rf "$scratch"
+    [[ -x $CONTAINERD_BIN/containerd ]] || die "cannot unpack it: set CONTAINERD_BIN to the directory of a containerd"
 }
 
 # Sets $HIBERNAL_RUNSC_RELINKED to a second build of gVisor, if Go's cache makes that a matter of seconds.

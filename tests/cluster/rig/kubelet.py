@@ -35,9 +35,14 @@ CGROUPS = Path("/sys/fs/cgroup")
 class Kubelet:
     """One node, named `NODE`. Its containers' logs are under `logs`."""
 
+    name = NODE
+    pod_addresses = "10.77.200"
+    taints = None
+
     def __init__(self, kubernetes):
         self.kubernetes = kubernetes
-        self.directory = kubernetes.directory / "node"
+        self.address = kubernetes.site.network.address
+        self.directory = kubernetes.directory / self.name
         self.directory.mkdir()
         self.logs = self.directory / "pods"
         self._cleanup = contextlib.ExitStack()
@@ -48,7 +53,7 @@ class Kubelet:
             raise
 
     def _start(self):
-        kubernetes, directory = self.kubernetes, self.directory
+        kubernetes = self.kubernetes
         alone = [f"--kubeconfig={kubernetes.kubeconfig}", "--secure-port=0", "--leader-elect=false"]
         controllers = [
             f"--controllers={','.join(CONTROLLERS.split())}",
@@ -57,6 +62,10 @@ class Kubelet:
         for name, flags in [("kube-scheduler", alone), ("kube-controller-manager", alone + controllers)]:
             self._cleanup.callback(kubernetes.spawn(name, *flags).kill)
         self._cleanup.enter_context(contextlib.closing(DnsStandIn(kubernetes, OWN_SERVICE)))
+        self._start_node()
+
+    def _start_node(self, *within):
+        kubernetes, directory = self.kubernetes, self.directory
         _write_images(directory / "images.tar")
         self._write_settings()
 
@@ -64,13 +73,14 @@ class Kubelet:
         self._cleanup.callback(until, lambda: _remove_cgroups(cgroups), "the node's cgroups to empty")
         # Between the two `unshare`s, so that only the node's first process is in them.
         enter = "".join(f"echo 0 >{cgroup}/cgroup.procs && " for cgroup in cgroups) + 'exec "$@"'
-        kubeconfig = kubernetes.kubeconfig_for(kubernetes.tokens[f"system:node:{NODE}"])
+        kubeconfig = kubernetes.kubeconfig_for(kubernetes.tokens[f"system:node:{self.name}"])
         command = [
+            *within,
             *("unshare", "--mount", "--pid", "--kill-child", "--mount-proc", "--uts", "--ipc"),
             *("sh", "-c", enter, "enter", "unshare", "--cgroup"),
             *(Path(__file__).with_name("machine.sh"), directory, program("kubelet")),
             *(f"--config={directory}/kubelet.json", f"--kubeconfig={kubeconfig}"),
-            *(f"--hostname-override={NODE}", f"--node-ip={kubernetes.site.network.address}"),
+            *(f"--hostname-override={self.name}", f"--node-ip={self.address}"),
         ]
         with (directory / "kubelet.log").open("w") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -79,11 +89,11 @@ class Kubelet:
 
         def is_ready():
             assert self._process.poll() is None, (directory / "kubelet.log").read_text()
-            return is_true(kubernetes.get(f"/api/v1/nodes/{NODE}") or {}, "Ready")
+            return is_true(kubernetes.get(f"/api/v1/nodes/{self.name}") or {}, "Ready")
 
         until(is_ready, "the node", interval=0.1)
         # The controller that would lift this also evicts Pods from a node that a busy machine makes late.
-        kubernetes.patch(f"/api/v1/nodes/{NODE}", {"spec": {"taints": None}})
+        kubernetes.patch(f"/api/v1/nodes/{self.name}", {"spec": {"taints": self.taints}})
 
     def _write_settings(self):
         kubernetes, directory = self.kubernetes, self.directory
@@ -96,7 +106,8 @@ class Kubelet:
             restrict_oom_score_adj = true
             cni = {{bin_dir = "/usr/lib/cni", conf_dir = "{directory}/networks"}}
         """)
-        addresses = {"subnet": str(SUBNET), "rangeStart": "10.77.200.1", "rangeEnd": "10.77.200.254"}
+        first, last = f"{self.pod_addresses}.1", f"{self.pod_addresses}.254"
+        addresses = {"subnet": str(SUBNET), "rangeStart": first, "rangeEnd": last}
         bridge = {"type": "bridge", "bridge": BRIDGE, "ipam": {"type": "host-local", "ranges": [[addresses]]}}
         network = {"cniVersion": "1.0.0", "name": "site", "plugins": [bridge]}
         (directory / "networks").mkdir()
@@ -104,7 +115,7 @@ class Kubelet:
         settings = {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
-            "address": kubernetes.site.network.address,
+            "address": self.address,
             "tlsCertFile": str(kubernetes.leaf.cert_file),
             "tlsPrivateKeyFile": str(kubernetes.leaf.key_file),
             "authentication": {
@@ -141,7 +152,7 @@ def is_true(resource, condition):
 def _write_images(path):
     """As `docker save` would: the program under test, and a first process for Pods that reaps orphans."""
     programs = {"/usr/local/bin/hibernal": BINARY}
-    programs |= {f"/bin/{name}": shutil.which(name) for name in ("mkfs.ext4", "sh", "sleep")}
+    programs |= {f"/bin/{name}": shutil.which(name) for name in ("mkfs.ext4", "perl", "sh", "sleep")}
     programs |= {f"/bin/{name}": shutil.which(name) for name in ("cat", "echo", "id", "ls", "mkdir")}
     linked = subprocess.check_output(["ldd", *programs.values()], text=True)
     programs |= {f"/usr/local/bin/{SANDBOXD.name}": SANDBOXD} if SANDBOXD.exists() else {}

@@ -21,7 +21,8 @@ done
 # Mounted afresh, each hierarchy shows only this namespace's part.
 hierarchies=$(grep -E '^[^ ]+ /sys/fs/cgroup[^ ]* cgroup2? ' /proc/mounts)
 echo "$hierarchies" | while read -r _ path type options _; do
-    umount --lazy "$path"
+    # A user namespace can only cover what it inherited.
+    umount --lazy "$path" 2>/dev/null || mount -t tmpfs cover "$path"
     mount -t "$type" -o "$(echo "$options" | sed 's/,release_agent=[^,]*//')" cgroup "$path"
 done
 if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
