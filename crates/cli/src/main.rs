@@ -53,6 +53,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if let Some(status) = hibernal_operator::snapshots::run_if_wrapper() {
+        return status;
+    }
     let is_plugin = client::config::is_plugin();
     let (binary, title) = if is_plugin { ("kubectl-ate", "kubectl ate") } else { ("hibernal", "hibernal") };
     let words: Vec<_> = std::env::args_os().collect();

@@ -6,6 +6,7 @@ mod machinery;
 mod operator;
 mod pods;
 mod pools;
+pub mod snapshots;
 
 pub use lookups::Lookups;
 pub use operator::{Controllers, Operator};

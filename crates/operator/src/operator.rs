@@ -11,6 +11,7 @@ use crate::machinery::leader::Election;
 use crate::machinery::objects::{LEASE, SECRET};
 use crate::pods::PodModel;
 use crate::pools::Pools;
+use crate::snapshots::Agent;
 
 const RESIGNING: Duration = Duration::from_secs(3);
 
@@ -19,6 +20,7 @@ const RESIGNING: Duration = Duration::from_secs(3);
 pub enum Controllers<'a> {
     Pools(&'a Pools),
     Pods(&'a PodModel),
+    Snapshots(&'a Agent),
 }
 
 #[derive(Clone)]
@@ -65,6 +67,7 @@ impl Controllers<'_> {
         match self {
             Self::Pools(pools) => pools.control().await,
             Self::Pods(pods) => pods.control().await,
+            Self::Snapshots(agent) => agent.lead().await,
         }
     }
 }

@@ -20,7 +20,7 @@ pub const FLAGS: [&str; 5] = [
 ];
 
 /// Long enough to write out many GiB of memory to a slow disk.
-const TIMEOUT: Duration = Duration::from_secs(480);
+pub const TIMEOUT: Duration = Duration::from_secs(480);
 const CHECKPOINT_FILES: [&str; 3] = ["checkpoint.img", "pages_meta.img", "pages.img"];
 
 /// Runs commands against one sandbox.
@@ -52,25 +52,27 @@ impl Runsc {
         let status = tokio::time::timeout(TIMEOUT, child.wait()).await;
         let status = status.with_context(|| format!("runsc {verb} did not finish"))??;
         if !status.success() {
-            bail!("runsc {verb} failed: {}", self.last_error().unwrap_or_else(|| status.to_string()));
+            let cause = last_error(&self.dir.join("runsc.log"));
+            bail!("runsc {verb} failed: {}", cause.unwrap_or_else(|| status.to_string()));
         }
         Ok(())
     }
+}
 
-    fn last_error(&self) -> Option<String> {
-        let mut log = File::open(self.dir.join("runsc.log")).ok()?;
-        log.seek(SeekFrom::Start(log.metadata().ok()?.len().saturating_sub(64 << 10))).ok()?;
-        let mut tail = Vec::new();
-        log.read_to_end(&mut tail).ok()?;
-        let mut entries =
-            tail.rsplit(|byte| *byte == b'\n').flat_map(serde_json::from_slice::<serde_json::Value>);
-        let error = entries.find(|entry| entry["level"] == "error")?;
-        Some(error["msg"].as_str()?.lines().next()?.chars().take(1000).collect())
-    }
+/// From a log in JSON.
+pub fn last_error(log: &Path) -> Option<String> {
+    let mut log = File::open(log).ok()?;
+    log.seek(SeekFrom::Start(log.metadata().ok()?.len().saturating_sub(64 << 10))).ok()?;
+    let mut tail = Vec::new();
+    log.read_to_end(&mut tail).ok()?;
+    let mut entries =
+        tail.rsplit(|byte| *byte == b'\n').flat_map(serde_json::from_slice::<serde_json::Value>);
+    let error = entries.find(|entry| entry["level"] == "error")?;
+    Some(error["msg"].as_str()?.lines().next()?.chars().take(1000).collect())
 }
 
 /// `runsc` has been seen to report success for an image that a full disk cut short.
-pub(crate) fn check_checkpoint(image: &Path) -> Result<()> {
+pub fn check_checkpoint(image: &Path) -> Result<()> {
     for name in CHECKPOINT_FILES {
         let size = fs::metadata(image.join(name)).with_context(|| format!("runsc wrote no {name}"))?.len();
         ensure!(size > 0 && (name != "pages.img" || size % 4096 == 0), "runsc wrote only part of {name}");
@@ -81,7 +83,7 @@ pub(crate) fn check_checkpoint(image: &Path) -> Result<()> {
 }
 
 /// gVisor keeps the files of a failed checkpoint open, so removing them would free no space.
-pub(crate) fn empty_checkpoint(image: &Path) {
+pub fn empty_checkpoint(image: &Path) {
     for name in CHECKPOINT_FILES {
         let _ = File::create(image.join(name));
     }
@@ -108,7 +110,7 @@ pub fn check_fit(binary: &Path) -> Result<()> {
 }
 
 /// Those that a sandbox here is offered. Its memory restores only where all of them are.
-pub(crate) fn cpu_features(binary: &Path) -> Result<Vec<String>> {
+pub fn cpu_features(binary: &Path) -> Result<Vec<String>> {
     let listed = Command::new(binary)
         .arg("cpu-features")
         .output()

@@ -26,3 +26,19 @@ operator:
   replicas: 2
   resources:
     requests: {cpu: 100m, memory: 128Mi}
+
+# GKE's Pod snapshots, served by an agent on each gVisor node. Leave it off on GKE. See docs/pod-snapshots.md.
+# It also takes args, env, volumes, volumeMounts, nodeSelector, tolerations and priorityClassName.
+podSnapshots:
+  enabled: false
+  # The chart makes it, open to privileged Pods, and never deletes it: it holds the snapshots' key.
+  namespace: hibernal-pod-snapshots
+  # A Secret there, of environment variables for the bucket.
+  storageSecret: ""
+  # Directories on the node.
+  dataDir: /var/lib/hibernal-pods
+  kubeletDir: /var/lib/kubelet
+  # It holds containerd.sock, and runsc's root.
+  containerdDir: /run/containerd
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}

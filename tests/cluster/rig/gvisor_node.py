@@ -12,7 +12,7 @@ from pathlib import Path
 from rig.internet import ip
 from rig.kube import GVISOR_NODE
 from rig.kubelet import Kubelet
-from rig.network import BRIDGE, SUBNET
+from rig.network import BRIDGE, SUBNET, hardware_address
 from rig.paths import RUNSC
 
 HANDLER = "runsc-snapshots"
@@ -21,20 +21,22 @@ TAINT = {"key": "gvisor", "effect": "NoSchedule"}
 
 
 class GvisorNode(Kubelet):
-    """It needs the first node's scheduler. `runsc` is the link by which its containerd finds gVisor."""
+    """It needs the first node's scheduler."""
 
     name = GVISOR_NODE
+    own_address = "10.77.203.1"
     pod_addresses = "10.77.202"
     taints = (TAINT,)
 
     def _start(self):
-        self.address = "10.77.203.1"
+        self.address = self.own_address
         programs = self.directory / "bin"
         programs.mkdir()
-        self.runsc = programs / "runsc"
-        self.runsc.symlink_to(RUNSC)
+        self._runsc = programs / "runsc"
+        self.use_runsc(RUNSC)
         (programs / "containerd-shim-runsc-v1").symlink_to(os.environ["HIBERNAL_RUNSC_SHIM"])
         path = f"PATH={programs}:{os.environ['CONTAINERD_BIN']}:{os.environ['PATH']}"
+        self._cleanup.callback(self.kubernetes.http.delete, f"/api/v1/nodes/{self.name}")
         self._start_node(*self._make_namespaces(), "env", path)
 
     def _make_namespaces(self):
@@ -48,7 +50,7 @@ class GvisorNode(Kubelet):
         within = ["nsenter", f"--target={holder.pid}", "--user", "--net"]
         ip(f"link add to-{self.name} up master {BRIDGE} type veth peer name eth0 netns {holder.pid}")
         commands = f"""
-            link add {BRIDGE} address 02:02:00:00:00:01 up type bridge
+            link add {BRIDGE} address {hardware_address(self.address)} up type bridge
             link set eth0 up master {BRIDGE}
             link set lo up
             address add {self.address}/{SUBNET.prefixlen} dev {BRIDGE}
@@ -79,3 +81,12 @@ class GvisorNode(Kubelet):
     def path(self, path):
         """One of the node's own files, as it is reached from outside."""
         return Path(f"/proc/{self._process.pid}/root{path}")
+
+    def use_runsc(self, program):
+        self._runsc.unlink(missing_ok=True)
+        self._runsc.symlink_to(program)
+
+    def images(self, *words):
+        """Runs `ctr images`."""
+        address = f"--address={self.path('/run/containerd/containerd.sock')}"
+        subprocess.run(["ctr", address, "--namespace=k8s.io", "images", *words], check=True)

@@ -27,7 +27,7 @@ IMAGE, PAUSE = "localhost/hibernal:test", "localhost/pause:test"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 CONTROLLERS = """
     deployment replicaset disruption endpointslice garbagecollector namespace serviceaccount
-    root-ca-cert-publisher
+    root-ca-cert-publisher daemonset
 """
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -152,7 +152,7 @@ def is_true(resource, condition):
 def _write_images(path):
     """As `docker save` would: the program under test, and a first process for Pods that reaps orphans."""
     programs = {"/usr/local/bin/hibernal": BINARY}
-    programs |= {f"/bin/{name}": shutil.which(name) for name in ("mkfs.ext4", "perl", "sh", "sleep")}
+    programs |= {f"/bin/{name}": shutil.which(name) for name in ("mkfifo", "mkfs.ext4", "sh", "sleep")}
     programs |= {f"/bin/{name}": shutil.which(name) for name in ("cat", "echo", "id", "ls", "mkdir")}
     linked = subprocess.check_output(["ldd", *programs.values()], text=True)
     programs |= {f"/usr/local/bin/{SANDBOXD.name}": SANDBOXD} if SANDBOXD.exists() else {}

@@ -15,7 +15,7 @@ BRIDGE = "cluster"
 NOBODY = "02:00:00:00:00:01"
 
 
-def _hardware_address(address):
+def hardware_address(address):
     return "02:01:" + ipaddress.ip_address(address).packed.hex(":")
 
 
@@ -27,7 +27,7 @@ class Network:
         self._cleanup = contextlib.ExitStack()
         self.address = OWN_ADDRESS
         # Left to itself, a bridge changes its hardware address as ports come and go.
-        ip(f"link add {BRIDGE} address {_hardware_address(self.address)} up type bridge")
+        ip(f"link add {BRIDGE} address {hardware_address(self.address)} up type bridge")
         self._cleanup.callback(ip, f"link delete {BRIDGE}")
         ip(f"address add {self.address}/{SUBNET.prefixlen} dev {BRIDGE}")
 
@@ -51,7 +51,7 @@ class Host:
         self._repairs = contextlib.ExitStack()
         self._thread = ThreadPoolExecutor(1)
         self._holder = self.inside(leave)
-        far_end = f"name eth0 address {_hardware_address(address)} netns {self._holder}"
+        far_end = f"name eth0 address {hardware_address(address)} netns {self._holder}"
         ip(f"link add {self._port} up master {BRIDGE} type veth peer {far_end}")
         self._ip(f"address add {address}/{SUBNET.prefixlen} dev eth0")
         self._ip("link set eth0 up")
@@ -73,7 +73,7 @@ class Host:
             for near, far in [(self, other), (other, self)]:
                 neighbour = f"neighbour replace {far.address} dev eth0 nud permanent lladdr"
                 near._ip(f"{neighbour} {NOBODY}")
-                self._repairs.callback(near._ip, f"{neighbour} {_hardware_address(far.address)}")
+                self._repairs.callback(near._ip, f"{neighbour} {hardware_address(far.address)}")
 
     def heal(self):
         self._repairs.close()

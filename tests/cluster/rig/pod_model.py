@@ -16,7 +16,9 @@ SANDBOX, TEMPLATE, POOL, CLAIM = "Sandbox", "SandboxTemplate", "SandboxWarmPool"
 POD, SERVICE, VOLUME_CLAIM, POLICY = "Pod", "Service", "PersistentVolumeClaim", "NetworkPolicy"
 VERSIONS = {SANDBOX: f"{A}v1beta1", POLICY: "networking.k8s.io/v1"}
 VERSIONS |= dict.fromkeys((TEMPLATE, POOL, CLAIM), f"extensions.{A}v1beta1")
-PLURALS = {SANDBOX: "sandboxes", POLICY: "networkpolicies"}
+SNAPSHOT, TRIGGER, SNAPSHOT_POLICY = "PodSnapshot", "PodSnapshotManualTrigger", "PodSnapshotPolicy"
+VERSIONS |= dict.fromkeys((SNAPSHOT, TRIGGER, SNAPSHOT_POLICY), "podsnapshot.gke.io/v1")
+PLURALS = {SANDBOX: "sandboxes", POLICY: "networkpolicies", SNAPSHOT_POLICY: "podsnapshotpolicies"}
 VALUES = {
     "image": IMAGE,
     "clusterDomain": "example.test",

@@ -57,10 +57,10 @@ def direct(api, token=None, ports=None):
     )
 
 
-def sdk_client(kubernetes, connection, kubeconfig=None):
+def sdk_client(kubernetes, connection, kubeconfig=None, kind=SandboxClient):
     """The SDK, by default as the cluster's administrator. On leaving a `with`, it deletes its claims."""
     api_client = new_client_from_config(str(kubeconfig or kubernetes.kubeconfig))
-    return SandboxClient(connection, api_client=api_client)
+    return kind(connection, api_client=api_client)
 
 
 def shell(script, **fields):

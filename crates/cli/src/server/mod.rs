@@ -17,6 +17,7 @@ mod migrate;
 mod node;
 mod operator;
 mod options;
+mod pod_snapshots;
 mod process;
 mod relay;
 mod router;
@@ -53,6 +54,8 @@ pub enum Command {
     Operator(Box<operator::Options>),
     /// Run the router to the Pods of Agent Sandbox's resources
     Router(Box<router::Options>),
+    /// Take and restore snapshots of the gVisor Pods on a Kubernetes node
+    PodSnapshots(Box<pod_snapshots::Options>),
     /// Check that this machine can run actors
     Doctor(options::HostOptions),
     #[command(hide = true)]
@@ -69,6 +72,7 @@ pub fn run(command: Command, output: Output) -> Result<()> {
         Command::Gateway(options) => gateway::run(*options),
         Command::Operator(options) => operator::run(*options),
         Command::Router(options) => router::run(*options),
+        Command::PodSnapshots(options) => pod_snapshots::run(*options),
         Command::Doctor(options) => doctor::run(&options, output),
         Command::ServeView { arguments } => Ok(hibernal_node::serve_view(&arguments)?),
     }

@@ -102,7 +102,7 @@ pub fn run(options: Options) -> Result<()> {
     })
 }
 
-async fn stand(
+pub async fn stand(
     operator: &Operator,
     controllers: Controllers<'_>,
     term: Duration,
@@ -177,7 +177,7 @@ fn extras(text: &str) -> Result<Extras> {
     Ok(serde_json::from_str(text)?)
 }
 
-fn term(text: &str) -> Result<Duration> {
+pub fn term(text: &str) -> Result<Duration> {
     let term = humantime::parse_duration(text)?;
     ensure!((Duration::from_secs(2)..=Duration::from_hours(1)).contains(&term), "give from 2s to 1h");
     Ok(term)

@@ -169,7 +169,10 @@ impl Cache {
     }
 
     fn objects(&self, key: &Key) -> Objects {
-        self.kind.within(&self.client, &key.namespace)
+        match key.namespace.as_str() {
+            "" => self.kind.all(&self.client),
+            namespace => self.kind.within(&self.client, namespace),
+        }
     }
 
     fn replace(&self, listed: HashMap<Key, Object>) {

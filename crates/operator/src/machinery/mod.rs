@@ -3,6 +3,7 @@
 pub mod access;
 pub mod cache;
 pub mod conditions;
+pub mod events;
 pub mod leader;
 pub mod mirror;
 pub mod objects;

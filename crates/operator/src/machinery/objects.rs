@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kube::api::{
-    Api, ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions,
+    Api, ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams, Preconditions,
 };
 use kube::core::{GroupVersionKind, Request, Status};
 use kube::{Client, ResourceExt};
@@ -91,6 +91,11 @@ impl Objects {
         self.call("read", name, self.api.get_opt(name)).await
     }
 
+    /// Those that a label selector matches.
+    pub async fn list(&self, labels: &str) -> Result<Vec<DynamicObject>> {
+        Ok(self.call("list each", labels, self.api.list(&ListParams::default().labels(labels))).await?.items)
+    }
+
     /// `None` if it exists already.
     pub async fn create(&self, name: &str, fields: Value) -> Result<Option<DynamicObject>> {
         let (url, object) = (self.api.resource_url(), serde_json::to_vec(&self.whole(name, fields))?);
@@ -126,6 +131,16 @@ impl Objects {
         let change =
             async { unless_overtaken(self.api.patch_status(&name, &PatchParams::default(), &patch).await) };
         self.call("change the status of", &name, change).await
+    }
+
+    /// For a built-in kind, whose other conditions stay as their own writers have them.
+    pub async fn set_condition(&self, object: &DynamicObject, condition: Value) -> Result<()> {
+        let (name, options) = (object.name_any(), PatchParams::default());
+        let patch = json!({"metadata": {"uid": object.uid()}, "status": {"conditions": [condition]}});
+        let patch = Patch::Strategic(patch);
+        self.call("change the status of", &name, self.api.patch_status(&name, &options, &patch))
+            .await
+            .map(drop)
     }
 
     /// Says whether it did, which it does not if the object has changed or gone since it was read.

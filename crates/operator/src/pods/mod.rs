@@ -12,7 +12,7 @@ mod members;
 mod pod;
 mod pod_metadata;
 mod reporting;
-mod resources;
+pub(crate) mod resources;
 pub mod router;
 mod sandbox;
 mod sandbox_status;

@@ -1,16 +1,14 @@
 //! Telling users how a pass went: in a condition, and in an event when that changes for the worse.
 
 use anyhow::{Result, bail};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
-use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::Leader;
-use super::resources::{EVENT, text};
+use super::resources::text;
 use crate::machinery::cache::{Cache, Object, Overtaken};
 use crate::machinery::conditions::{Unmet, condition_of, stated};
+use crate::machinery::events::{self, Severity};
 use crate::machinery::objects::{Kind, Refusal};
 
 pub const CREATE_PENDING: &str = "SandboxCreatePending";
@@ -87,29 +85,8 @@ impl Leader<'_> {
         written
     }
 
-    /// An event that cannot be written is only logged.
     pub(super) async fn record(&self, kind: Kind, object: &DynamicObject, reason: &str, message: &str) {
-        let (name, namespace) = (object.name_any(), object.namespace().unwrap_or_default());
-        let now = Time(Timestamp::now());
-        let event = json!({
-            "metadata": {"generateName": format!("{name}-")},
-            "involvedObject": {
-                "apiVersion": kind.resource().api_version,
-                "kind": kind.name,
-                "namespace": namespace,
-                "name": name,
-                "uid": object.uid(),
-            },
-            "type": if WARNINGS.contains(&reason) { "Warning" } else { "Normal" },
-            "reason": reason,
-            "message": message,
-            "source": {"component": "hibernal-operator"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        });
-        if let Err(error) = EVENT.within(&self.model.operator.client, &namespace).create("", event).await {
-            tracing::warn!("{error:#}");
-        }
+        let severity = if WARNINGS.contains(&reason) { Severity::Warning } else { Severity::Normal };
+        events::record(&self.model.operator.client, kind, object, severity, reason, message).await;
     }
 }

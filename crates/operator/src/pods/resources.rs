@@ -19,7 +19,6 @@ pub const SANDBOX: Kind = Kind::new(GROUP, "Sandbox", "sandboxes").at("v1beta1")
 pub const TEMPLATE: Kind = Kind::new(EXTENSIONS, "SandboxTemplate", "sandboxtemplates").at("v1beta1");
 pub const WARM_POOL: Kind = Kind::new(EXTENSIONS, "SandboxWarmPool", "sandboxwarmpools").at("v1beta1");
 pub const CLAIM: Kind = Kind::new(EXTENSIONS, "SandboxClaim", "sandboxclaims").at("v1beta1");
-pub const EVENT: Kind = Kind::new("", "Event", "events");
 pub const NETWORK_POLICY: Kind = Kind::new("networking.k8s.io", "NetworkPolicy", "networkpolicies");
 pub const SERVICE: Kind = Kind::new("", "Service", "services");
 pub const VOLUME_CLAIM: Kind = Kind::new("", "PersistentVolumeClaim", "persistentvolumeclaims");
