@@ -24,6 +24,7 @@ ETCD_VERSION=3.4.16
 HELM_VERSION=4.2.0
 NODE_MINIMUM=20.4
 NODE_VERSION=22
+QEMU_MINIMUM=8.2
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -293,4 +294,32 @@ need_seaweedfs() {
     [[ -x $WEED ]] && return
     install_from_conda seaweedfs "$SEAWEEDFS_VERSION" "$prefix" "set WEED to a weed binary"
     [[ -x $WEED ]] || die "WEED names $WEED, which is not a program"
+}
+
+qemu_is_fit() {
+    local version
+    version=$(qemu-system-x86_64 --version 2>/dev/null) && version=${version#QEMU emulator version } &&
+        at_least "${version%%[[:space:]]*}" "$QEMU_MINIMUM"
+}
+
+# Debian 12 has QEMU 7.2, and a newer one in its backports. The system's list of sources is left as it is.
+need_qemu() {
+    qemu_is_fit && return
+    if grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then
+        local sources=$CACHE/backports.list
+        as_root install -D -m 644 /dev/stdin "$sources" <<<'deb http://deb.debian.org/debian bookworm-backports main'
+        say "Installing QEMU from bookworm-backports"
+        APT_MORE_SOURCES=$sources as_root "$ROOT/scripts/lib/install-packages" -t bookworm-backports qemu-system-x86 >&2
+    else
+        need_packages qemu-system-x86
+    fi
+    qemu_is_fit || die "cannot install QEMU $QEMU_MINIMUM or later"
+}
+
+# Sets $GUEST_KERNEL to a directory that scripts/guest-kernel has built.
+need_guest_kernel() {
+    local recipe
+    recipe=$(sha256sum <"$ROOT/scripts/guest-kernel")
+    export GUEST_KERNEL=${GUEST_KERNEL:-$CACHE/guest-kernel-${recipe:0:12}}
+    [[ -e $GUEST_KERNEL/modules.cpio ]] || as_root "$ROOT/scripts/guest-kernel" "$GUEST_KERNEL" >/dev/null
 }

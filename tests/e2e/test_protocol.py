@@ -232,7 +232,7 @@ def test_fields_that_are_not_honoured_are_refused(space):
     with refused("INVALID_ARGUMENT", "golden_egress_policy"):
         space.template(golden_egress_policy={"rules": [{"http": {"hostnames": ["a.example"]}}]})
     with refused("INVALID_ARGUMENT", "containers[0].resources"):
-        space.template(space.shell(resources={"limits": {"memory_bytes": 1 << 30}}))
+        space.template(space.shell(resources={"limits": {"disk_bytes": 1 << 30}}))
 
 
 def test_a_preview_field_needs_the_flag_and_the_header(space, start_server, tmp_path):

@@ -11,8 +11,11 @@ pub mod mapping;
 pub mod namespace;
 #[cfg(feature = "tokio")]
 pub mod process;
+pub mod random;
 pub mod spawn;
 pub mod steering;
+pub mod tap;
+pub mod vsock;
 
 use std::io;
 

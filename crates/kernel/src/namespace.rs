@@ -19,6 +19,13 @@ pub fn take_own_cgroups_and_mounts() -> io::Result<()> {
     Ok(unsafe { unshare_unsafe(UnshareFlags::NEWCGROUP | UnshareFlags::NEWNS) }?)
 }
 
+/// The same, and a host name and System V objects of its own too.
+pub fn isolate() -> io::Result<()> {
+    take_own_cgroups_and_mounts()?;
+    // SAFETY: as in `ScratchThread::new_network`.
+    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWUTS | UnshareFlags::NEWIPC) }?)
+}
+
 /// Proof that the current thread is disposable. It cannot be sent to another.
 pub struct ScratchThread(std::marker::PhantomData<*const ()>);
 
@@ -35,6 +42,12 @@ impl ScratchThread {
         // SAFETY: as in `new_network`.
         unsafe { unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS) }?;
         File::open("/proc/thread-self/ns/mnt")
+    }
+
+    /// The next process that this thread starts is PID 1 of a new namespace.
+    pub fn new_processes(&self) -> io::Result<()> {
+        // SAFETY: as in `new_network`.
+        Ok(unsafe { unshare_unsafe(UnshareFlags::NEWPID) }?)
     }
 
     pub fn enter_mounts(&self, namespace: BorrowedFd<'_>) -> io::Result<()> {

@@ -30,6 +30,7 @@ impl Fit {
     ) -> Result<Self> {
         if ceiling.fidelity >= Memory
             && let Some(id) = snapshot.map(Snapshot::manifest).and_then(saved_with)
+            && id.class() == machine.runtimes.current().id.class()
         {
             machine.fetch_runtime(&id).await?;
         }
@@ -53,9 +54,17 @@ impl Fit {
             return anew(ceiling.fidelity, ceiling.reason);
         }
         let Some(id) = saved_with(manifest) else { return anew(captured, BY_TEMPLATE) };
+        let (saver, own) = (id.class(), machine.runtimes.current().id.class());
+        if saver != own {
+            return anew(Rootfs, &format!("its memory was saved under {saver}, and this worker runs {own}"));
+        }
+        let runtime = machine.runtimes.find(&id);
+        if let Some(monitor) = runtime.as_ref().and_then(Runtime::missing_monitor) {
+            return anew(Rootfs, &format!("its memory was saved under another monitor: {monitor}"));
+        }
         let saved = &manifest.provenance;
         let offered = machine.runtimes.cpu_features(&id);
-        match (machine.runtimes.find(&id), saved.cpu_features.iter().find(|it| !offered.contains(it))) {
+        match (runtime, saved.cpu_features.iter().find(|it| !offered.contains(it))) {
             (None, _) => anew(Rootfs, "the runtime that saved its memory has been retired"),
             (_, Some(feature)) => Self {
                 lacks_cpu_feature: true,
@@ -71,5 +80,5 @@ pub fn saved_with(manifest: &Manifest) -> Option<RuntimeId> {
     let saved = &manifest.provenance;
     manifest
         .memory_bytes()
-        .map(|_| RuntimeId { runsc: saved.runsc_digest.clone(), guest: saved.guest_digest.clone() })
+        .map(|_| RuntimeId { kernel: saved.runsc_digest.clone(), guest: saved.guest_digest.clone() })
 }

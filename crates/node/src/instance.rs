@@ -23,7 +23,6 @@ use crate::desk::Desk;
 use crate::fence::Fence;
 use crate::idle::Meter;
 use crate::logs::Recorder;
-use crate::machine::SANDBOX_CLASS;
 use crate::notebook::{Note, Notebook};
 use crate::pool::LastCapture;
 use crate::room::Seat;
@@ -104,7 +103,7 @@ impl Running {
                 duration: note.took.and_then(|took| took.try_into().ok()),
             }),
             runtime: ate::ActorSandboxRuntime {
-                sandbox_class: SANDBOX_CLASS.into(),
+                sandbox_class: spec.runtime.id.class().into(),
                 version: Some(self.runtime.clone()),
             },
             resources: ate::Resources {
@@ -180,7 +179,7 @@ impl LocalNode {
             let _ = tokio::time::timeout(LAST_REPLIES, watched.entrance.drained()).await;
             watched.entrance.cut();
             watched.sandbox.hang_up();
-            let crash = watched.explain(*crash::of_end(end, watched.sandbox.spec())).await;
+            let crash = watched.explain(*crash::of_end(end, &watched.sandbox)).await;
             watched.crash.get_or_init(|| crash);
             let _ = events.send((watched.actor.clone(), Event::Crashed));
         });

@@ -42,7 +42,7 @@ pub struct Launch {
 #[derive(Clone)]
 pub struct Files(Arc<Vec<StagedTree>>);
 
-/// A directory that `runsc` can restore from.
+/// A directory that the runtime can restore from.
 pub enum Memory {
     Image(Pin),
     View(View),
@@ -103,7 +103,7 @@ impl Launch {
             (spec.limits.disk_bytes, spec.limits.processes) = (saved.disk_bytes, saved.processes);
         }
         let provenance = Provenance {
-            runsc_digest: spec.runtime.id.runsc.clone(),
+            runsc_digest: spec.runtime.id.kernel.clone(),
             guest_digest: spec.runtime.id.guest.clone(),
             images: definition.image_references().map(String::from).collect(),
             base,
@@ -136,10 +136,12 @@ impl Launch {
         self.snapshot.as_ref().map_or(0, Snapshot::fetched_bytes)
     }
 
-    /// A golden's image is written out, since it is restored again and again.
+    /// A golden's image is written out, since it is restored again and again. So is a microVM's, which
+    /// is mapped for as long as it runs.
     pub async fn memory(&self, machine: &Machine) -> Result<Option<Memory>> {
         let Some(snapshot) = self.with_memory() else { return Ok(None) };
         if self.owns_roots
+            && self.spec.runtime.monitor.is_none()
             && let Some(view) = snapshot.view_memory((machine.view_server)()).await?
         {
             return Ok(Some(Memory::View(view)));
@@ -216,7 +218,7 @@ impl Launch {
         let ready = async { probe::pass_all(sandbox.network(), &self.template.definition).await };
         tokio::select! {
             biased;
-            end = sandbox.ended() => Err(crash::of_end(end, sandbox.spec())),
+            end = sandbox.ended() => Err(crash::of_end(end, sandbox)),
             _ = sandbox.completed() => Ok(()),
             ready = ready => ready.map_err(|error| crash::of_start(sandbox, &error)),
         }

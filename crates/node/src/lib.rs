@@ -68,7 +68,7 @@ const IMAGES_DIR: &str = "images";
 pub struct Config {
     /// Canonical, and held by this process alone.
     pub data_dir: PathBuf,
-    pub runsc: PathBuf,
+    pub runtime: hibernal_sandbox::RuntimeSource,
     /// Where CSI drivers mount volumes. Absolute, and this node's alone.
     pub volume_dir: PathBuf,
     /// Its sandboxes end with it, and nodes of which that is true too have directories beside `volume_dir`.

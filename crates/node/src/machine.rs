@@ -20,8 +20,6 @@ use crate::bases::Bases;
 use crate::shared::Shared;
 use crate::trust::Trust;
 
-pub const SANDBOX_CLASS: &str = "gvisor";
-
 /// By default each cache may take the disk's size divided by this.
 const CACHE_SHARE: u64 = 8;
 const LARGEST_DEFAULT_CACHE: u64 = 16 << 30;
@@ -51,7 +49,7 @@ impl Machine {
         let disk_share = config.disk.unwrap_or(disk.f_blocks * disk.f_frsize) / CACHE_SHARE;
         hibernal_sandbox::create_private_dir(&dir.join(crate::IMAGES_DIR))?;
         Ok(Self {
-            runtimes: Runtimes::install(dir.join(crate::RUNTIMES_DIR), &config.runsc)?,
+            runtimes: Runtimes::install(dir.join(crate::RUNTIMES_DIR), &config.runtime)?,
             images: ImageStore::open(&dir.join(crate::IMAGES_DIR), config.images.clone())?,
             image_cache: config.image_cache.unwrap_or(disk_share),
             shared: Shared::default(),
@@ -85,7 +83,7 @@ impl Machine {
             ("architecture", architecture),
             ("cpu_hash", &cpu[..16]),
             ("guest_hash", &id.guest),
-            ("sandbox_bundle_hash", &id.runsc),
+            ("sandbox_bundle_hash", &id.kernel),
         ];
         ate::VersionedSandboxCompat {
             schema_version: hibernal_snapshot::FORMAT_VERSION.to_string(),

@@ -43,7 +43,7 @@ impl OwnNode for LocalNode {
                 actors: self.room.most_actors.try_into().unwrap_or(i32::MAX),
             },
             sandbox_class: ate::WorkerSandboxClass {
-                sandbox_class: machine::SANDBOX_CLASS.into(),
+                sandbox_class: self.machine.runtimes.current().id.class().into(),
                 default_runtime: Some(runtime),
                 restorable_runtimes: Vec::new(),
             },

@@ -8,7 +8,9 @@ use hibernal_api::capabilities;
 use hibernal_image::{Image, RunConfig};
 use hibernal_sandbox::bundle::HOSTNAME;
 use hibernal_sandbox::network::{ACTOR_ADDRESS, GATEWAY_ADDRESS};
-use hibernal_sandbox::{ContainerSpec, Limits, Mount, Runtime, Spec, VolumeSource, Workload, WorkloadKind};
+use hibernal_sandbox::{
+    ContainerLimits, ContainerSpec, Limits, Mount, Runtime, Spec, VolumeSource, Workload, WorkloadKind,
+};
 
 use crate::trust;
 
@@ -25,6 +27,7 @@ pub fn spec(template: &ActorTemplate, images: &Images, runtime: Runtime) -> Spec
         mounts: (container.volume_mounts.iter())
             .map(|mount| Mount { volume: mount.name.clone(), path: mount.mount_path.clone() })
             .collect(),
+        limits: limits_of(container),
     });
     let volumes = template.volumes.iter().map(|volume| {
         let source = match &volume.image {
@@ -81,6 +84,12 @@ pub fn workload(index: usize, container: &Container, image: &RunConfig) -> Workl
         capabilities: capabilities_of(container),
         files: files.map(|(path, contents)| (path.into(), contents)).into(),
     }
+}
+
+fn limits_of(container: &Container) -> ContainerLimits {
+    let limits = container.resources.and_then(|resources| resources.limits).unwrap_or_default();
+    let given = |limit: i64| (limit > 0).then_some(limit.unsigned_abs());
+    ContainerLimits { cpu_millicores: given(limits.cpu_millicores), memory_bytes: given(limits.memory_bytes) }
 }
 
 fn capabilities_of(container: &Container) -> Vec<String> {

@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::mounts::{INNER_NETWORK, root_path, volume_path};
-use crate::{ContainerSpec, Spec, VolumeSource};
+use crate::{ContainerSpec, Spec};
 
 pub const HOSTNAME: &str = "actor";
 pub const GUEST_DIR: &str = "/.hibernal";
@@ -18,21 +18,27 @@ pub(crate) const ACTOR_FILES: &str = "actor";
 /// What the guest needs to set a container up and to become its user.
 const GUEST_CAPABILITIES: [&str; 7] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID"];
-const OPEN_FILES: u64 = 65536;
+pub(crate) const OPEN_FILES: u64 = 65536;
 
 /// `runsc` takes any unique prefix of an id for the id, so none may begin another.
 pub(crate) fn container_id(index: usize) -> String {
     format!("c{index:02}")
 }
 
-pub(crate) fn config(dir: &Path, spec: &Spec, index: usize, cgroup: &Path) -> Value {
-    let container = &spec.containers[index];
-    let capabilities: BTreeSet<String> = (container.capabilities.iter().map(String::as_str))
+pub(crate) fn guest_capabilities<'a>(
+    spec: &Spec,
+    container: &'a ContainerSpec,
+) -> impl Iterator<Item = &'a str> {
+    (container.capabilities.iter().map(String::as_str))
         .chain(GUEST_CAPABILITIES)
         // To tell which of other users' processes it must reseed.
         .chain(spec.runtime.takes_calls.then_some("SYS_PTRACE"))
-        .map(|name| format!("CAP_{name}"))
-        .collect();
+}
+
+pub(crate) fn config(dir: &Path, spec: &Spec, index: usize, cgroup: &Path) -> Value {
+    let container = &spec.containers[index];
+    let capabilities: BTreeSet<_> =
+        guest_capabilities(spec, container).map(|name| format!("CAP_{name}")).collect();
     json!({
         "ociVersion": "1.1.0",
         "hostname": HOSTNAME,
@@ -73,8 +79,7 @@ fn mounts(dir: &Path, spec: &Spec, container: &ContainerSpec) -> Vec<Value> {
     }
     for mount in &container.mounts {
         if let Some(source) = spec.volumes.get(&mount.volume) {
-            let is_writable = matches!(source, VolumeSource::Durable | VolumeSource::External(_));
-            let access = if is_writable { "rw" } else { "ro" };
+            let access = if source.is_writable() { "rw" } else { "ro" };
             mounts.push(bind(&volume_path(dir, &mount.volume, source), &mount.path, access));
         }
     }

@@ -176,6 +176,16 @@ impl Cgroup {
         File::options().write(true).open(self.unified().join("cgroup.procs"))
     }
 
+    /// For a process that has started in the v2 tree, and does not join the others by itself.
+    pub(crate) fn charge(&self, pid: u32) -> Result<()> {
+        let mut others = CONTROLLERS.iter().filter(|_| self.layout == Layout::Hybrid);
+        others.try_for_each(|name| write(self.controller(name).join("cgroup.procs"), pid.to_string()))
+    }
+
+    pub(crate) fn set_frozen(&self, is_frozen: bool) -> Result<()> {
+        write(self.unified().join("cgroup.freeze"), if is_frozen { "1" } else { "0" })
+    }
+
     pub(crate) fn holds(&self, pid: i32) -> bool {
         let procs = fs::read_to_string(self.unified().join("cgroup.procs")).unwrap_or_default();
         procs.lines().any(|line| line.parse() == Ok(pid))

@@ -33,6 +33,36 @@ pub fn check_holds_layers(dir: &Path) -> Result<()> {
     }
 }
 
+/// What microVMs need, emulated or not.
+pub fn check_runs_machines() -> Result<()> {
+    ensure!(cfg!(target_arch = "x86_64"), "microVMs run only on x86-64; use --sandbox-class gvisor");
+    ensure!(
+        Path::new("/dev/net/tun").exists(),
+        "/dev/net/tun is missing; run `modprobe tun`, and in a container mount the host's /dev"
+    );
+    Ok(())
+}
+
+pub fn check_kvm() -> Result<()> {
+    // Some hosts have a /dev/kvm that runs only guests built for it, so the CPU is asked first.
+    ensure!(
+        cpu_flags().iter().any(|flag| flag == "vmx" || flag == "svm"),
+        "there is no KVM, as the CPU offers no virtualization; use a bare-metal machine, turn on nested \
+         virtualization or the firmware's setting for it, or use --sandbox-class gvisor"
+    );
+    ensure!(
+        Path::new("/dev/kvm").exists(),
+        "there is no KVM; run `modprobe kvm_intel` or `modprobe kvm_amd`, and in a container mount the host's /dev"
+    );
+    Ok(())
+}
+
+pub(crate) fn cpu_flags() -> Vec<String> {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let flags = info.lines().find_map(|line| line.strip_prefix("flags")?.split_once(':'));
+    flags.unwrap_or_default().1.split_whitespace().map(String::from).collect()
+}
+
 fn root() -> Result<()> {
     let root = rustix::process::geteuid().is_root();
     ensure!(root, "gVisor can checkpoint and restore only as root; run this with sudo");

@@ -1,4 +1,4 @@
-//! Sandboxes: gVisor, and the namespaces, mounts and cgroups around it.
+//! Sandboxes: gVisor or a microVM, and the namespaces, mounts and cgroups around it.
 //!
 //! A sandbox is used once: prepared, then started or restored, then destroyed. It outlives this
 //! process, and [`Host::adopt`] takes it up again. Everything it holds in the kernel hangs from its
@@ -8,8 +8,11 @@ pub mod bundle;
 mod cgroup;
 mod disk;
 pub mod doctor;
+mod driver;
 mod guest;
+mod gvisor;
 mod host;
+mod microvm;
 mod mounts;
 pub mod network;
 mod place;
@@ -23,10 +26,14 @@ pub use disk::{Disk, Tree};
 pub use guest::{CallFailure, CallInput, OUTPUT_BUFFER, Replies};
 pub use hibernal_guest::{Incarnation, Kind as WorkloadKind, Workload};
 pub use host::Host;
+pub use microvm::{Assets, Monitor, MonitorKind};
 pub use network::Network;
-pub use runtime::{Runtime, RuntimeId, Runtimes};
+pub use runtime::{Runtime, RuntimeId, RuntimeSource, Runtimes};
 pub use sandbox::{End, Greeted, Sandbox, Usage};
-pub use spec::{ContainerSpec, Limits, MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, Mount, Spec, VolumeSource};
+pub use spec::{
+    ContainerLimits, ContainerSpec, Limits, MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, Mount, Spec,
+    VolumeSource,
+};
 
 /// For directories that hold what workloads wrote, setuid programs among it.
 pub fn create_private_dir(dir: &std::path::Path) -> std::io::Result<()> {

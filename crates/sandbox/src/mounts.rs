@@ -22,7 +22,7 @@ use crate::network::Side;
 use crate::{Disk, Network, Spec, Tree, VolumeSource};
 
 const PIN: &str = "mounts.ns";
-const OUTER_NETWORK: &str = "outer.ns";
+pub(crate) const OUTER_NETWORK: &str = "outer.ns";
 pub(crate) const INNER_NETWORK: &str = "inner.ns";
 
 pub(crate) struct Mounts {
@@ -160,6 +160,6 @@ fn mount_overlay(at: &Path, layers: &[PathBuf], writable: &[(&str, PathBuf)]) ->
     Ok(mount::mount("overlay", at, "overlay", flags, CString::new(options)?.as_c_str())?)
 }
 
-fn by_descriptor(file: &impl AsRawFd) -> String {
+pub(crate) fn by_descriptor(file: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }

@@ -2,11 +2,14 @@
 //!
 //! gVisor owns the inner end. The outer end has no route anywhere, so nothing leaves, and the node
 //! reaches the workload, and hears from it, by opening sockets there. Every sandbox has the same addresses.
+//!
+//! A microVM has a tap device in the outer namespace in place of the pair.
 
 use std::fs::{self, File};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
@@ -17,9 +20,11 @@ use tokio::net::TcpSocket;
 
 pub const ACTOR_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 17, 2);
 pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 17, 1);
-const PREFIX_LENGTH: u8 = 30;
+pub(crate) const PREFIX_LENGTH: u8 = 30;
+pub(crate) const OUTER_LINK: &str = "actor";
 const LOOPBACK_INDEX: u32 = 1;
 const DNS_PORT: u16 = 53;
+const FIRST_MONITOR_USER: u32 = 0x7000_0000;
 
 /// The outer namespace.
 pub struct Network(File);
@@ -27,6 +32,10 @@ pub struct Network(File);
 impl Network {
     pub(crate) fn new(outer: File) -> Self {
         Self(outer)
+    }
+
+    pub(crate) fn monitor_user(&self) -> io::Result<u32> {
+        monitor_user(&self.0)
     }
 
     /// Runs `open` in the outer namespace; sockets that it makes stay there.
@@ -90,19 +99,36 @@ impl Side {
     }
 }
 
-pub(crate) async fn wire(inner: Side, outer: Side) -> Result<Network> {
-    // Made in the outer namespace, with the second name for the end that stays.
-    let pair = LinkVeth::new("eth0", "actor").setns_by_fd(inner.namespace.as_raw_fd()).build();
-    outer.netlink.link().add(pair).execute().await.context("making a veth pair")?;
-    outer.bring_up("actor", GATEWAY_ADDRESS, ACTOR_ADDRESS).await?;
-    inner.bring_up("eth0", ACTOR_ADDRESS, GATEWAY_ADDRESS).await?;
-
+pub(crate) async fn wire(inner: Side, outer: Side, is_for_machine: bool) -> Result<Network> {
     let route = RouteMessageBuilder::<Ipv4Addr>::new;
-    inner.netlink.route().add(route().gateway(GATEWAY_ADDRESS).build()).execute().await?;
+    if is_for_machine {
+        let owner = monitor_user(&outer.namespace)?;
+        in_network(outer.namespace.as_fd(), || hibernal_kernel::tap::create(OUTER_LINK, owner))
+            .context("making a tap device")?;
+    } else {
+        // Made in the outer namespace, with the second name for the end that stays.
+        let pair = LinkVeth::new("eth0", OUTER_LINK).setns_by_fd(inner.namespace.as_raw_fd()).build();
+        outer.netlink.link().add(pair).execute().await.context("making a veth pair")?;
+    }
+    outer.bring_up(OUTER_LINK, GATEWAY_ADDRESS, ACTOR_ADDRESS).await?;
+    if !is_for_machine {
+        inner.bring_up("eth0", ACTOR_ADDRESS, GATEWAY_ADDRESS).await?;
+        inner.netlink.route().add(route().gateway(GATEWAY_ADDRESS).build()).execute().await?;
+    }
     // Every other address is the outer namespace itself, so the gateway can listen for all of them.
     let sink = route().output_interface(LOOPBACK_INDEX).kind(RouteType::Local).scope(RouteScope::Host);
     outer.netlink.route().add(sink.build()).execute().await?;
     Ok(Network(outer.namespace))
+}
+
+/// The owner of a microVM's tap device. No two namespaces on a host have the same number, so no two
+/// monitors have the same user.
+fn monitor_user(outer: &File) -> io::Result<u32> {
+    Ok(FIRST_MONITOR_USER | (outer.metadata()?.ino() as u32 & 0x0fff_ffff))
+}
+
+pub(crate) fn actor_mac() -> String {
+    Vec::from_iter(mac(ACTOR_ADDRESS).iter().map(|byte| format!("{byte:02x}"))).join(":")
 }
 
 fn mac(address: Ipv4Addr) -> Vec<u8> {

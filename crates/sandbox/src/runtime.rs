@@ -1,5 +1,5 @@
-//! Kept copies of `runsc` and the guest, by digest. Memory restores only under the pair that saved it,
-//! so an upgrade adds a pair and removes none.
+//! Kept copies of a kernel (`runsc`, or what a microVM boots) and the guest, by digest. Memory restores
+//! only under the pair that saved it, so an upgrade adds a pair and removes none.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use crate::bundle::ACTOR_FILES;
+use crate::microvm::assets;
+use crate::{Assets, Monitor};
 
 /// The guest and what it has Python and Node load, by their paths in its directory.
 static GUEST_FILES: [(&str, &[u8]); 4] = [
@@ -25,17 +27,32 @@ static GUEST_FILES: [(&str, &[u8]); 4] = [
 
 /// Newer gVisor releases keep helper programs in this folder beside `runsc`.
 const HELPERS: &str = "gvisor-bin";
+const MICROVM: &str = "microvm-";
+
+/// What a node runs new sandboxes with.
+#[derive(Clone, Debug)]
+pub enum RuntimeSource {
+    Runsc(PathBuf),
+    MicroVm(Assets),
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RuntimeId {
-    pub runsc: String,
+    /// The digest of `runsc`, or `microvm-` and that of a microVM's assets.
+    #[serde(rename = "runsc")]
+    pub kernel: String,
     pub guest: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Runtime {
     pub id: RuntimeId,
-    pub runsc: PathBuf,
+    /// `runsc` or `hibernal-vm`.
+    #[serde(rename = "runsc")]
+    pub program: PathBuf,
+    /// A microVM's.
+    #[serde(default)]
+    pub monitor: Option<Monitor>,
     /// The directory of `guest` and its preloads.
     pub guest_dir: PathBuf,
     /// The guests from before calls also have no place for the actor's files, which is how they are told.
@@ -48,36 +65,42 @@ pub struct Runtimes {
     current: Runtime,
     /// By the digest of each kept `runsc`, since releases differ in what they list.
     cpu_features: RwLock<HashMap<String, Vec<String>>>,
+    /// Those of a microVM, which depend on no kernel.
+    machine_features: Vec<String>,
     /// What lies beside every guest, by file name.
     published: Mutex<HashMap<String, String>>,
 }
 
 impl Runtimes {
-    /// Keeps `runsc` and this build's guest in `dir`; new sandboxes use that pair.
-    pub fn install(dir: PathBuf, runsc: &Path) -> Result<Self> {
-        let keep_both = || -> io::Result<Runtime> {
-            let runsc = runsc.canonicalize()?;
-            let id = RuntimeId { runsc: runsc_digest(&runsc)?, guest: guest_digest() };
-            let runtime = Runtime { takes_calls: true, ..locate(&dir, id) };
+    /// Keeps the kernel and this build's guest in `dir`; new sandboxes use that pair.
+    pub fn install(dir: PathBuf, source: &RuntimeSource) -> Result<Self> {
+        let keep_both = || -> Result<Runtime> {
             fs::create_dir_all(&dir)?;
             for half_done in fs::read_dir(&dir)?.flatten().map(|entry| entry.path()) {
                 if half_done.is_dir() && half_done.extension().is_some() {
                     fs::remove_dir_all(half_done)?;
                 }
             }
-            keep(&runtime.guest_dir, write_guest)?;
-            keep(&dir.join(&runtime.id.names()[0]), |staged| {
-                for helper in helpers(&runsc)? {
-                    fs::create_dir_all(staged.join(HELPERS))?;
-                    write_program(File::open(runsc.with_file_name(&helper))?, &staged.join(helper))?;
+            let (kernel, monitor) = match source {
+                RuntimeSource::Runsc(runsc) => {
+                    (keep_runsc(&dir, runsc).with_context(|| runsc.display().to_string())?, None)
                 }
-                write_program(File::open(&runsc)?, &staged.join("runsc"))
-            })?;
+                RuntimeSource::MicroVm(assets) => (keep_microvm(&dir, assets)?, Some(assets.monitor.clone())),
+            };
+            let id = RuntimeId { kernel, guest: guest_digest() };
+            let runtime = Runtime { takes_calls: true, monitor, ..locate(&dir, id) };
+            keep(&runtime.guest_dir, write_guest)?;
             Ok(runtime)
         };
-        let current =
-            keep_both().with_context(|| format!("copying {} to {}", runsc.display(), dir.display()))?;
-        let runtimes = Self { dir, current, cpu_features: RwLock::default(), published: Mutex::default() };
+        let current = keep_both().with_context(|| format!("copying the runtime to {}", dir.display()))?;
+        let machine_features = current.monitor.as_ref().map(assets::cpu_features).unwrap_or_default();
+        let runtimes = Self {
+            dir,
+            current,
+            machine_features,
+            cpu_features: RwLock::default(),
+            published: Mutex::default(),
+        };
         for name in runtimes.names() {
             if let Some(digest) = name.strip_prefix("runsc-") {
                 let features = crate::runsc::cpu_features(&runtimes.dir.join(&name).join("runsc"))?;
@@ -138,6 +161,7 @@ impl Runtimes {
     pub fn contents(name: &str, path: &Path) -> Result<Vec<String>> {
         let mut paths = match name.starts_with("runsc-") {
             true => [vec!["runsc".into()], helpers(&path.join("runsc"))?].concat(),
+            false if name.starts_with(MICROVM) => assets::FILES.map(String::from).into(),
             false => GUEST_FILES.iter().map(|(file, _)| file.to_string()).collect(),
         };
         paths.push(format!("{ACTOR_FILES}/"));
@@ -182,31 +206,79 @@ impl Runtimes {
     }
 
     pub fn cpu_features(&self, id: &RuntimeId) -> Vec<String> {
-        self.cpu_features.read().get(&id.runsc).cloned().unwrap_or_default()
+        match &self.current.monitor {
+            Some(_) => self.machine_features.clone(),
+            None => self.cpu_features.read().get(&id.kernel).cloned().unwrap_or_default(),
+        }
     }
 
+    /// Only one of this node's class is of use to it.
     pub fn find(&self, id: &RuntimeId) -> Option<Runtime> {
-        let runtime = locate(&self.dir, id.clone());
-        (runtime.runsc.exists() && runtime.guest_dir.exists()).then_some(runtime)
+        let runtime = Runtime { monitor: self.current.monitor.clone(), ..locate(&self.dir, id.clone()) };
+        let is_kept = runtime.program.exists() && runtime.guest_dir.exists();
+        (is_kept && id.class() == self.current.id.class()).then_some(runtime)
+    }
+}
+
+impl Runtime {
+    /// The monitor that a microVM's kernel was kept for, unless that is the one at hand.
+    pub fn missing_monitor(&self) -> Option<String> {
+        let at_hand = self.monitor.as_ref()?.to_string();
+        assets::monitor_of(self.program.parent()?).filter(|wanted| *wanted != at_hand)
     }
 }
 
 impl RuntimeId {
     /// Those of its two programs, which are also those of their directories.
     pub fn names(&self) -> [String; 2] {
-        [format!("runsc-{}", self.runsc), format!("guest-{}", self.guest)]
+        let prefix = if self.is_microvm() { "" } else { "runsc-" };
+        [format!("{prefix}{}", self.kernel), format!("guest-{}", self.guest)]
+    }
+
+    pub fn class(&self) -> &'static str {
+        if self.is_microvm() { "microvm" } else { "gvisor" }
+    }
+
+    fn is_microvm(&self) -> bool {
+        self.kernel.starts_with(MICROVM)
     }
 }
 
 fn locate(dir: &Path, id: RuntimeId) -> Runtime {
-    let [runsc, guest] = id.names();
+    let [kernel, guest] = id.names();
     let guest_dir = dir.join(guest);
     Runtime {
-        runsc: dir.join(runsc).join("runsc"),
+        program: dir.join(kernel).join(if id.is_microvm() { assets::PROGRAM } else { "runsc" }),
+        monitor: None,
         takes_calls: guest_dir.join(ACTOR_FILES).is_dir(),
         guest_dir,
         id,
     }
+}
+
+/// Returns its [`RuntimeId::kernel`].
+fn keep_runsc(dir: &Path, runsc: &Path) -> io::Result<String> {
+    let runsc = runsc.canonicalize()?;
+    let digest = runsc_digest(&runsc)?;
+    keep(&dir.join(format!("runsc-{digest}")), |staged| {
+        for helper in helpers(&runsc)? {
+            fs::create_dir_all(staged.join(HELPERS))?;
+            write_program(File::open(runsc.with_file_name(&helper))?, &staged.join(helper))?;
+        }
+        write_program(File::open(&runsc)?, &staged.join("runsc"))
+    })?;
+    Ok(digest)
+}
+
+/// The same.
+fn keep_microvm(dir: &Path, assets: &Assets) -> Result<String> {
+    let contents = assets.read()?;
+    let name = format!("{MICROVM}{}", blake3::hash(&contents.concat()));
+    keep(&dir.join(&name), |staged| {
+        let mut files = assets::FILES.iter().zip(&contents);
+        files.try_for_each(|(file, contents)| write_program(&contents[..], &staged.join(file)))
+    })?;
+    Ok(name)
 }
 
 /// Their paths from the directory of `runsc`, in order.
@@ -238,7 +310,7 @@ fn has_digest(name: &str, dir: &Path, paths: &[String]) -> io::Result<bool> {
         for path in paths.iter().filter(|path| !path.ends_with('/')) {
             hasher.update_reader(File::open(dir.join(path))?)?;
         }
-        format!("guest-{}", hasher.finalize())
+        format!("{}{}", if name.starts_with(MICROVM) { MICROVM } else { "guest-" }, hasher.finalize())
     };
     Ok(found == name)
 }

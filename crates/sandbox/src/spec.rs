@@ -11,6 +11,8 @@ use crate::{Runtime, Tree};
 pub const MEMORY_OVERHEAD: u64 = 64 << 20;
 /// Page tables, for each GiB of the limit.
 pub const MEMORY_OVERHEAD_PER_GIB: u64 = 8 << 20;
+/// How much more a monitor and a steward may use, which they do mostly under emulation.
+const MICROVM_HEADROOM: u64 = 128 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
@@ -29,6 +31,15 @@ pub struct ContainerSpec {
     /// The workload's, without `CAP_`.
     pub capabilities: Vec<String>,
     pub mounts: Vec<Mount>,
+    #[serde(default)]
+    pub limits: ContainerLimits,
+}
+
+/// Within the sandbox's. Only a microVM can have any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ContainerLimits {
+    pub cpu_millicores: Option<u64>,
+    pub memory_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -57,7 +68,18 @@ pub struct Limits {
     pub processes: u64,
 }
 
+impl VolumeSource {
+    pub(crate) fn is_writable(&self) -> bool {
+        matches!(self, Self::Durable | Self::External(_))
+    }
+}
+
 impl Spec {
+    /// The limit of its cgroup.
+    pub(crate) fn most_host_memory(&self) -> u64 {
+        self.limits.memory_with_overhead() + self.runtime.monitor.as_ref().map_or(0, |_| MICROVM_HEADROOM)
+    }
+
     pub fn external_volumes(&self) -> impl Iterator<Item = &Path> {
         self.volumes.values().filter_map(|source| match source {
             VolumeSource::External(path) => Some(path.as_path()),

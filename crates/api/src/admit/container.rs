@@ -8,8 +8,12 @@ use crate::suggest::suggest;
 
 /// The sandbox mounts its own file systems here.
 const RESERVED_TREES: [&str; 3] = ["/proc", "/sys", "/.hibernal"];
+const LEAST_MILLICORES: i64 = 10;
+/// The guest is in the container too.
+const LEAST_MEMORY: i64 = 16 << 20;
 
-pub fn validate(at: &Field, container: &Container, volumes: &[Volume]) -> Checked {
+/// `all` is the template's limits.
+pub fn validate(at: &Field, container: &Container, volumes: &[Volume], all: Resources) -> Checked {
     common::label(&at.child("name"), &container.name)?;
     common::pinned_image(&at.child("image"), &container.image)?;
     words(&at.child("command"), &container.command, 0)?;
@@ -44,8 +48,21 @@ pub fn validate(at: &Field, container: &Container, volumes: &[Volume]) -> Checke
     }
 
     let limits = container.resources.and_then(|resources| resources.limits).unwrap_or_default();
-    at.child("resources.limits")
-        .unsupported_if(limits != Resources::default(), "set limits on the template, for all its containers")
+    own_limits(&at.child("resources.limits"), limits, all)
+}
+
+/// Only a microVM enforces them, and which class a worker has is not known yet.
+fn own_limits(at: &Field, own: Resources, all: Resources) -> Checked {
+    let others = Resources { cpu_millicores: 0, memory_bytes: 0, ..own };
+    at.unsupported_if(others != Resources::default(), "a container can have only CPU and memory limits")?;
+    for (field, own, least, most) in [
+        ("cpu_millicores", own.cpu_millicores, LEAST_MILLICORES, all.cpu_millicores),
+        ("memory_bytes", own.memory_bytes, LEAST_MEMORY, all.memory_bytes),
+    ] {
+        let range = format_args!("must be from {least} to the template's limit, {most}");
+        at.child(field).ensure(own == 0 || (least..=most).contains(&own), range)?;
+    }
+    Ok(())
 }
 
 pub fn words(at: &Field, words: &[String], fewest: usize) -> Checked {

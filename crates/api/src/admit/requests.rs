@@ -191,10 +191,10 @@ rules! {
     hibernal::RetireRuntimeRequest => |request, _| {
         let at = Field::root("name");
         at.text(&request.name, 128)?;
-        let digest = request.name.strip_prefix("runsc-").or_else(|| request.name.strip_prefix("guest-"));
+        let digest = ["runsc-", "microvm-", "guest-"].iter().find_map(|kind| request.name.strip_prefix(kind));
         at.ensure(
             digest.is_some_and(|digest| !digest.is_empty() && digest.bytes().all(|byte| byte.is_ascii_hexdigit())),
-            "is not runsc-DIGEST or guest-DIGEST; `hibernal get runtimes` lists the names",
+            "is not runsc-DIGEST, microvm-DIGEST or guest-DIGEST; `hibernal get runtimes` lists the names",
         )
     }
 }

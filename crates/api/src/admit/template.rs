@@ -85,8 +85,9 @@ fn validate(at: &Field, template: &ActorTemplate) -> Checked {
     volumes_at.each(volumes, 0..=32, volume::validate)?;
     volumes_at.distinct("name", volumes.iter().map(|volume| &volume.name))?;
 
+    let all = template.resources.and_then(|resources| resources.limits).unwrap_or_default();
     let containers_at = at.child("containers");
-    containers_at.each(containers, 1..=10, |at, each| container::validate(at, each, volumes))?;
+    containers_at.each(containers, 1..=10, |at, each| container::validate(at, each, volumes, all))?;
     containers_at.distinct("name", containers.iter().map(|container| &container.name))?;
     let jobs = containers.iter().filter(|container| container.runs_to_completion).count();
     containers_at.ensure(jobs <= 1, "only one container can run to completion")?;
@@ -99,8 +100,7 @@ fn validate(at: &Field, template: &ActorTemplate) -> Checked {
         )?;
     }
 
-    let resources = template.resources.and_then(|resources| resources.limits);
-    limits(&at.child("resources.limits"), resources.unwrap_or_default())?;
+    limits(&at.child("resources.limits"), all)?;
     template.pre_v1.as_ref().map_or(Ok(()), |hints| pre_v1(&at.child("pre_v1"), hints))
 }
 
@@ -121,7 +121,9 @@ pub fn limits(at: &Field, limits: Resources) -> Checked {
 
 fn pre_v1(at: &Field, hints: &PreV1) -> Checked {
     let class = at.child("sandbox_class");
-    class.unsupported_if(hints.sandbox_class == "microvm", "use gVisor")?;
-    class.ensure(matches!(&*hints.sandbox_class, "" | "gvisor"), "is not a sandbox class; use gvisor")?;
+    class.ensure(
+        matches!(&*hints.sandbox_class, "" | "gvisor" | "microvm"),
+        "is not a sandbox class; use gvisor or microvm",
+    )?;
     at.child("config_name").at_most(&hints.config_name, 253)
 }

@@ -133,13 +133,13 @@ pub fn node_config(
     options: &NodeOptions,
     requests: &RequestOptions,
     dir: &DataDir,
-    runsc: PathBuf,
+    runtime: hibernal_sandbox::RuntimeSource,
     egress: Arc<Egress>,
 ) -> hibernal_node::Config {
     let in_home = || Some(std::env::home_dir()?.join(".docker"));
     hibernal_node::Config {
         data_dir: dir.path.clone(),
-        runsc,
+        runtime,
         volume_dir: options.volume_dir.clone().unwrap_or_else(|| dir.path.join("volumes")),
         images: hibernal_image::Options {
             docker_config: std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(in_home),

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use hibernal_sandbox::Assets;
 use hibernal_sandbox::doctor::CHECKS;
 use rustix::fs::StatVfsMountFlags;
 use serde::Serialize;
 
-use super::options::HostOptions;
+use super::options::{HostOptions, SandboxClass};
 use super::runsc::{self, RELEASE, Search};
 use crate::client::Output;
 use crate::client::output::emit;
@@ -22,9 +23,15 @@ struct Finding {
 }
 
 pub fn run(options: &HostOptions, output: Output) -> Result<()> {
+    options.microvm.check_class(options.sandbox_class)?;
+    let runtime = match options.sandbox_class {
+        SandboxClass::Gvisor => vec![("runsc", check_runsc(options))],
+        SandboxClass::Microvm => check_microvm(options).into(),
+    };
     let findings: Vec<_> = (CHECKS.into_iter())
         .map(|(name, check)| (name, check().map(|()| String::new())))
-        .chain([("data directory", check_data_dir(&options.data_dir)), ("runsc", check_runsc(options))])
+        .chain([("data directory", check_data_dir(&options.data_dir))])
+        .chain(runtime)
         .map(|(check, outcome)| Finding {
             check,
             ok: outcome.is_ok(),
@@ -77,4 +84,13 @@ fn check_runsc(options: &HostOptions) -> Result<String> {
             format!("{seen}`hibernal up` will download gVisor {RELEASE}")
         }
     })
+}
+
+fn check_microvm(HostOptions { microvm, data_dir, .. }: &HostOptions) -> [(&'static str, Result<String>); 3] {
+    let [kernel, modules] = microvm.kernel_files(data_dir);
+    [
+        ("virtualization", microvm.check_virtualization().map(String::from)),
+        ("monitor", microvm.find_monitor().map(|it| format!("{}, {it}", it.program.display()))),
+        ("guest kernel", Assets::read_kernel(&kernel, &modules).map(|_| kernel.display().to_string())),
+    ]
 }

@@ -13,6 +13,7 @@ mod grpc;
 mod health;
 mod init;
 mod member;
+mod microvm;
 mod migrate;
 mod node;
 mod operator;

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::asset::{self, Asset};
+use super::asset;
 use super::config::{egress_config, node_config};
 use super::data_dir::DataDir;
 use super::health::Health;
@@ -28,7 +28,7 @@ use super::member::MemberOptions;
 use super::options::{HostOptions, LogOptions, NodeOptions, RequestOptions, address, bytes};
 use super::process::{self, Signals, bind, for_tokio};
 use super::relay::Relay;
-use super::{container, doctor, runsc, scrape};
+use super::{container, doctor, scrape};
 
 const LOOK_UP_PERIOD: Duration = Duration::from_secs(10);
 const LAST_CALLS: Duration = Duration::from_secs(5);
@@ -60,9 +60,8 @@ pub struct Options {
     /// Its share of the disk, from which its caches' default sizes come [default: all of it]
     #[arg(long, value_name = "QUANTITY", value_parser = super::options::bytes)]
     disk: Option<u64>,
-    /// The runsc to use on amd64 or arm64, which is downloaded unless it is the one that is installed
-    #[arg(long, value_name = "ARCH,SHA256,URL")]
-    gvisor: Vec<Asset>,
+    #[command(flatten)]
+    assets: asset::Listed,
     /// Keep sandboxes inside this privileged container's own cgroup, so that they end with it
     #[arg(long)]
     in_container: bool,
@@ -114,7 +113,7 @@ pub fn run(options: Options) -> Result<()> {
         container::confine()?;
     }
     doctor::require_fit_host()?;
-    let found = runsc::search(&options.host)?;
+    let found = asset::search(&options.host)?;
     process::run(&options.log, async {
         let health = options.member.health()?;
         let sockets = Sockets {
@@ -124,7 +123,7 @@ pub fn run(options: Options) -> Result<()> {
         };
         let dir = DataDir::claim(&options.host.data_dir)?;
         hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
-        let runsc = asset::obtain(&options.gvisor, found, &dir.path).await?;
+        let runtime = found.obtain(&options.host, &options.assets, &dir.path).await?;
 
         let listeners = [&sockets.calls, &sockets.relay].into_iter().chain(&sockets.metrics);
         let mut ports = listeners.map(|it| Ok(it.local_addr()?.port())).collect::<Result<Vec<_>>>()?;
@@ -136,7 +135,7 @@ pub fn run(options: Options) -> Result<()> {
             memory: options.memory,
             disk: options.disk,
             has_neighbours: options.in_container && options.node.volume_dir.is_some(),
-            ..node_config(&options.node, &options.requests, &dir, runsc, egress.clone())
+            ..node_config(&options.node, &options.requests, &dir, runtime, egress.clone())
         };
         let (mut signals, leaving) = (Signals::new()?, CancellationToken::new());
         let parts = Parts { dir, health, lease, egress, node: LocalNode::start(config).await? };

@@ -10,6 +10,7 @@ use hibernal_api::location::Location;
 use hibernal_api::quantity::parse_bytes;
 use hibernal_telemetry::LogFormat;
 
+use super::microvm::MicroVmOptions;
 use super::security::{AccessOptions, E2bOptions, EgressOptions, TlsOptions};
 use crate::client::config::DEFAULT_DATA_DIR;
 
@@ -21,6 +22,17 @@ pub struct HostOptions {
     /// The gVisor binary [default: a fit one on the PATH, or else the pinned release, downloaded]
     #[arg(long, value_name = "PATH", env = "HIBERNAL_RUNSC")]
     pub runsc: Option<PathBuf>,
+    /// What actors run in
+    #[arg(long, value_name = "CLASS", default_value = "gvisor")]
+    pub sandbox_class: SandboxClass,
+    #[command(flatten)]
+    pub microvm: MicroVmOptions,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum SandboxClass {
+    Gvisor,
+    Microvm,
 }
 
 #[derive(clap::Args)]

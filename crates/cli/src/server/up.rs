@@ -13,6 +13,7 @@ use hibernal_control::{Api, Control, Endpoint, Nodes};
 use hibernal_egress::Egress;
 use hibernal_ingress::Gateway;
 use hibernal_node::LocalNode;
+use hibernal_sandbox::RuntimeSource;
 use hibernal_store::Store;
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +26,7 @@ use super::data_dir::DataDir;
 use super::front_ends::{FrontEnds, channel_to};
 use super::options::UpOptions;
 use super::process::{self, Signals, bind, for_tokio};
-use super::{doctor, grpc, runsc, tls};
+use super::{asset, doctor, grpc, tls};
 use crate::client::config::ClientConfig;
 
 /// What the listeners need.
@@ -39,13 +40,14 @@ struct Serving {
 pub fn run(options: UpOptions) -> Result<()> {
     // What can fail for a plain reason comes first, so that it leaves nothing behind.
     doctor::require_fit_host()?;
-    let found = runsc::search(&options.host)?;
+    let found = asset::search(&options.host)?;
     process::run(&options.log, async {
         let api = bind(options.control.api_addr, "--api-addr")?;
         let gateway = GatewaySockets::bind(&options.gateway)?;
         let dir = DataDir::claim(&options.host.data_dir)?;
         hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
-        let runsc = found.obtain(&dir.path).await?;
+        let runtime = found.obtain(&options.host, &asset::Listed::default(), &dir.path).await?;
+        let runsc = if let RuntimeSource::Runsc(runsc) = &runtime { runsc.clone() } else { PathBuf::new() };
 
         let credentials = Credentials::make(&dir)?;
         let mut names = options.tls.server_names(&[api.local_addr()?, gateway.address]);
@@ -61,7 +63,7 @@ pub fn run(options: UpOptions) -> Result<()> {
         let control_ports = gateway.ports()?.into_iter().chain([api.local_addr()?.port()]).collect();
         let egress = Egress::start(egress_config(&options.node, control_ports)?)?;
         let store = Store::open(&dir.database()?).await.context("cannot open the database")?;
-        let node = node_config(&options.node, &options.requests, &dir, runsc.clone(), egress.clone());
+        let node = node_config(&options.node, &options.requests, &dir, runtime, egress.clone());
         let node = LocalNode::start(node).await?;
         let served = async {
             let control = Control::start(config, store, Nodes::Own(node.clone())).await;

@@ -70,7 +70,7 @@ impl Recorder {
     }
 
     /// Finishes, and gives the crash the workload's last words.
-    pub async fn explain(&self, crash: ActorCrash) -> ActorCrash {
+    pub async fn explain(&self, mut crash: ActorCrash) -> ActorCrash {
         self.finish().await;
         self.tell(format_args!("crashed: {}", crash.message));
         let tail = Reader::new(self.containers.clone()).tail(TAIL_BYTES).unwrap_or_default().into_iter();
@@ -80,6 +80,8 @@ impl Recorder {
             .map(|line| line[..line.floor_char_boundary(LONGEST_LINE)].to_owned())
             .collect();
         last_log_lines.reverse();
+        // A microVM's console.
+        last_log_lines.append(&mut crash.last_log_lines);
         ActorCrash { last_log_lines, ..crash }
     }
 }

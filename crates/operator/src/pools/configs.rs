@@ -6,12 +6,14 @@ use std::sync::Arc;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
-use super::resources::{GVISOR, SandboxClass};
+use super::resources::SandboxClass;
 use crate::machinery::conditions::Unmet;
 use crate::machinery::objects::{is_deleting, items};
 
 pub const FINALIZER: &str = "sandboxconfig.ate.dev/workerpool-protection";
 const IS_DEFAULT: &str = "sandboxconfig.ate.dev/is-class-default";
+/// Each has a flag of its name. Hibernal serves files itself, and has no use for `virtiofsd`.
+const MICROVM_ASSETS: [&str; 3] = ["cloud-hypervisor", "kata-kernel", "kata-image"];
 
 pub fn named<'a>(configs: &'a [Arc<DynamicObject>], name: &str) -> Option<&'a DynamicObject> {
     configs.iter().map(AsRef::as_ref).find(|it| it.metadata.name.as_deref() == Some(name))
@@ -49,25 +51,30 @@ pub fn resolve<'a>(
     }
 }
 
-/// The node's flags for the default version. With none, it uses the `runsc` in its image.
+/// The node's flags for the default version. With no assets, it uses what is in its image.
 pub fn runtime_flags(config: &DynamicObject) -> Result<Vec<String>, Unmet> {
     let spec = &config.data["spec"];
+    let (mut flags, names) = match spec["sandboxClass"] == "microvm" {
+        true => (vec!["--sandbox-class=microvm".to_owned()], &MICROVM_ASSETS[..]),
+        false => (Vec::new(), &["gvisor"][..]),
+    };
     let version = items(&spec["versions"]).iter().find(|it| it["name"] == spec["defaultVersion"]);
-    let by_architecture = version.and_then(|it| it["assets"].as_object()).into_iter().flatten();
-    by_architecture
-        .map(|(architecture, assets)| {
-            let [url, sha256] = ["url", "sha256"].map(|field| assets[GVISOR][field].as_str().unwrap_or_default());
+    for (architecture, assets) in version.and_then(|it| it["assets"].as_object()).into_iter().flatten() {
+        for name in names {
+            let [url, sha256] =
+                ["url", "sha256"].map(|field| assets[name][field].as_str().unwrap_or_default());
             let url = fetchable(url).ok_or_else(|| {
                 let message = format!(
-                    "the gvisor asset of SandboxConfig {} for {architecture} must be the runsc binary itself, \
-                     not an archive, at an https:, http: or public gs: URL",
+                    "the {name} asset of SandboxConfig {} for {architecture} must be the file itself, \
+                     not a tar or zip archive, at an https:, http: or public gs: URL",
                     config.name_any()
                 );
                 Unmet::new("AssetNotServed", message)
             })?;
-            Ok(format!("--gvisor={architecture},{sha256},{url}"))
-        })
-        .collect()
+            flags.push(format!("--{name}={architecture},{sha256},{url}"));
+        }
+    }
+    Ok(flags)
 }
 
 fn fetchable(url: &str) -> Option<String> {

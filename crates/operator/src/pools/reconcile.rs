@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::resources::{GVISOR, POOL_LABEL, PoolSpec, SANDBOX_CONFIG, WORKER_POOL};
+use super::resources::{POOL_LABEL, PoolSpec, SANDBOX_CONFIG, WORKER_POOL};
 use super::{Pools, configs, deployment};
 use crate::machinery::conditions::{Unmet, condition};
 use crate::machinery::mirror::Mirror;
@@ -121,11 +121,7 @@ impl Pools {
         spec: &PoolSpec,
         config: Option<&DynamicObject>,
     ) -> Result<Vec<String>, Unmet> {
-        let ([class], namespace) = (&spec.sandbox_classes, pool.namespace().unwrap_or_default());
-        if class.name != GVISOR {
-            let message = format!("Hibernal runs no {} sandboxes; make a pool of class {GVISOR}", class.name);
-            return Err(Unmet::new("SandboxClassNotServed", message));
-        }
+        let namespace = pool.namespace().unwrap_or_default();
         let account = spec.template.account();
         if !self.settings.accounts.iter().any(|it| it.0 == namespace && it.1 == account) {
             let message = format!(

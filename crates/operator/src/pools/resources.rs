@@ -15,7 +15,6 @@ pub const SANDBOX_CONFIG: Kind = Kind::new("ate.dev", "SandboxConfig", "sandboxc
 pub const POOL_LABEL: &str = "ate.dev/worker-pool";
 /// Holds a worker Pod until its worker is known to be gone.
 pub const POD_FINALIZER: &str = "ate.dev/worker";
-pub const GVISOR: &str = "gvisor";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -94,6 +94,11 @@ impl Guest {
         Ok(())
     }
 
+    /// For a runtime that opens them itself.
+    pub(crate) fn fifos(&self) -> [PathBuf; 3] {
+        [REQUESTS, OUTPUT, STATUSES].map(|name| self.dir.join(name))
+    }
+
     pub(crate) fn send(&self, request: &Request) {
         self.is_hushed.store(matches!(request, Request::Hush { .. }), Ordering::Relaxed);
         self.speaker.request(request);

@@ -24,17 +24,17 @@ use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
 pub use self::guests::Greeted;
-use crate::bundle::{self, ACTOR_FILES, container_id};
+use crate::bundle::ACTOR_FILES;
 use crate::cgroup::Cgroup;
 use crate::cgroup::CpuTime;
+use crate::driver::{self, Driver, PID};
 use crate::guest::Guest;
 use crate::mounts::{self, Mounts};
 use crate::place::{NOTE, Place};
-use crate::runsc::Runsc;
-use crate::{Disk, Network, Spec, Tree, VolumeSource, blocking, network};
+use crate::{Disk, Network, Spec, Tree, VolumeSource, blocking, microvm, network};
 
 const RECORD: &str = "sandbox.json";
-const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
+pub(crate) const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Why a sandbox is of no more use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +49,14 @@ pub enum End {
     },
     /// A job has completed with no actor to complete.
     CompletedEarly,
-    OutOfMemory,
+    /// With the container whose own limit it was, if it was not the sandbox's.
+    OutOfMemory {
+        container: Option<String>,
+    },
+    /// A microVM has panicked or hung. [`Sandbox::console`] may tell more.
+    MachineFailed {
+        why: String,
+    },
     Lost,
 }
 
@@ -70,17 +77,16 @@ struct Record {
 
 /// Dropping it leaves the sandbox as it is; [`Sandbox::destroy`] ends it.
 pub struct Sandbox {
-    place: Place,
-    spec: Spec,
-    runsc: Runsc,
+    pub(crate) place: Place,
+    pub(crate) spec: Spec,
     network: Arc<Network>,
-    guests: Vec<Guest>,
-    /// A pidfd of gVisor's kernel, unless that died before adoption.
+    pub(crate) guests: Vec<Guest>,
+    /// A pidfd of gVisor's kernel or a microVM's steward, unless that died before adoption.
     kernel: Option<AsyncFd<OwnedFd>>,
     /// Taken by `destroy`, because closing these can block.
     mounts: Mutex<Option<Arc<Mounts>>>,
     /// A `runsc restore` that is still tidying up after the workload has gone on.
-    restoring: Mutex<Option<JoinHandle<Result<()>>>>,
+    pub(crate) restoring: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
 impl Sandbox {
@@ -91,9 +97,7 @@ impl Sandbox {
             create_cgroup(&place.cgroup, &spec, background)?;
             let mut guests = Vec::new();
             for index in 0..spec.containers.len() {
-                let config = bundle::config(&place.dir, &spec, index, &place.cgroup.oci_path());
                 fs::create_dir(place.bundle(index))?;
-                fs::write(place.bundle(index).join("config.json"), config.to_string())?;
                 guests.push(Guest::create(&place.bundle(index), spec.runtime.takes_calls)?);
             }
             let mounts = Mounts::create(&place.dir, &spec, disk)?;
@@ -101,25 +105,14 @@ impl Sandbox {
         })
         .await?;
 
-        let runsc = Runsc { binary: spec.runtime.runsc.clone(), dir: place.dir.clone() };
-        let create = async {
-            for (index, guest) in guests.iter().enumerate() {
-                let mut command = runsc.command("create");
-                command.arg("--bundle").arg(place.bundle(index));
-                if index == 0 {
-                    command.arg("--pid-file=/proc/self/cwd/pid");
-                    guest.connect(&mut command)?;
-                }
-                place.enclose(command.arg(container_id(index)), &mounts)?;
-                runsc.run(command).await?;
-            }
-            anyhow::Ok(())
-        };
-        let (network, created) = tokio::join!(network::wire(inner, outer), create);
+        let (network, created) = tokio::join!(
+            network::wire(inner, outer, spec.runtime.monitor.is_some()),
+            driver::of(&spec).create(&place, &spec, &mounts, &guests),
+        );
         let network = created.and(network.context("wiring the sandbox's network"))?;
-        place.cgroup.limit_memory(Some(spec.limits.memory_with_overhead()))?;
+        place.cgroup.limit_memory(Some(spec.most_host_memory()))?;
 
-        let kernel_pid = fs::read_to_string(place.dir.join("pid"))?.trim().parse()?;
+        let kernel_pid = fs::read_to_string(place.dir.join(PID))?.trim().parse()?;
         let record = Record { spec, device: mounts.disk.device().to_owned(), kernel_pid };
         fs::write(place.dir.join(RECORD), serde_json::to_vec(&record)?)?;
         Self::assemble(place, record, mounts, network, guests)
@@ -144,11 +137,10 @@ impl Sandbox {
         network: Network,
         guests: Vec<Guest>,
     ) -> Result<Self> {
-        let pid = Pid::from_raw(record.kernel_pid).context("runsc gave no process id")?;
+        let pid = Pid::from_raw(record.kernel_pid).context("the runtime gave no process id")?;
         // Checked after opening, so that the pid cannot have passed to a stranger.
         let kernel = hibernal_kernel::process::watch(pid)?.filter(|_| place.cgroup.holds(record.kernel_pid));
         Ok(Self {
-            runsc: Runsc { binary: record.spec.runtime.runsc.clone(), dir: place.dir.clone() },
             place,
             spec: record.spec,
             network: Arc::new(network),
@@ -236,12 +228,12 @@ impl Sandbox {
     pub fn claim(&self) -> Result<()> {
         self.place.cgroup.set_background(false)?;
         self.place.cgroup.limit_cpu(boot_millicores(&self.spec))?;
-        self.signal_kernel(Signal::CONT)
+        self.driver().set_frozen(self, false)
     }
 
     pub fn thaw(&self) -> Result<()> {
         self.limit_cpu()?;
-        self.signal_kernel(Signal::CONT)
+        self.driver().set_frozen(self, false)
     }
 
     pub fn cpu_time(&self) -> CpuTime {
@@ -264,13 +256,10 @@ impl Sandbox {
         self.place.cgroup.limit_cpu(self.spec.limits.cpu_millicores)
     }
 
-    /// Stops gVisor's kernel, so that each thread of the workload waits at its next system call or fault.
-    ///
-    /// Not through `cgroup.freeze`: that interrupts the seccomp notifications by which the kernel drives
-    /// its stub processes, and it then kills them, at times.
+    /// Stops the workload where it is, until it is thawed or claimed.
     pub async fn freeze(&self) -> Result<()> {
         self.restored().await?;
-        self.signal_kernel(Signal::STOP)?;
+        self.driver().set_frozen(self, true)?;
         // The least there is, for a thread that only computes.
         self.place.cgroup.limit_cpu(0)
     }
@@ -293,16 +282,27 @@ impl Sandbox {
             (end, ..) = select_all(workloads) => end,
             () = self.kernel_died() => End::Lost,
         };
-        if self.ran_out_of_memory() { End::OutOfMemory } else { end }
+        match (self.cause_of_death(), end) {
+            (Some(cause @ End::OutOfMemory { .. }), _) | (Some(cause), End::Lost) => cause,
+            (_, end) => end,
+        }
     }
 
     pub fn has_ended(&self) -> bool {
-        self.guests.iter().any(|guest| guest.read(|report| report.status.is_over()))
-            || self.kernel_died().now_or_never().is_some()
+        self.guests.iter().any(|guest| guest.read(|report| report.status.is_over())) || self.has_died()
     }
 
-    pub fn ran_out_of_memory(&self) -> bool {
-        self.place.cgroup.ran_out_of_memory()
+    /// If more is known than that it is lost.
+    pub fn cause_of_death(&self) -> Option<End> {
+        match self.place.cgroup.ran_out_of_memory() {
+            true => Some(End::OutOfMemory { container: None }),
+            false => self.driver().cause_of_death(self),
+        }
+    }
+
+    /// The last that a microVM's kernel and monitor have printed, which is the guest's to choose.
+    pub fn console(&self) -> String {
+        microvm::console(&self.place.dir)
     }
 
     /// Returns once every process is gone. It never fails, and may be repeated.
@@ -318,7 +318,11 @@ impl Sandbox {
         blocking(move || drop(mounts)).await;
     }
 
-    fn mounts(&self) -> Result<Arc<Mounts>> {
+    fn driver(&self) -> &'static dyn Driver {
+        driver::of(&self.spec)
+    }
+
+    pub(crate) fn mounts(&self) -> Result<Arc<Mounts>> {
         self.mounts.lock().clone().context("the sandbox is gone")
     }
 
@@ -330,9 +334,13 @@ impl Sandbox {
         }
     }
 
-    fn signal_kernel(&self, signal: Signal) -> Result<()> {
+    pub(crate) fn signal_kernel(&self, signal: Signal) -> Result<()> {
         let kernel = self.kernel.as_ref().context("the sandbox died")?;
         rustix::process::pidfd_send_signal(kernel, signal).context("the sandbox died")
+    }
+
+    pub(crate) fn has_died(&self) -> bool {
+        self.kernel_died().now_or_never().is_some()
     }
 
     async fn kernel_died(&self) {
@@ -341,7 +349,11 @@ impl Sandbox {
         }
     }
 
-    async fn while_alive<T>(&self, talk: impl Future<Output = Result<T>>, patience: Duration) -> Result<T> {
+    pub(crate) async fn while_alive<T>(
+        &self,
+        talk: impl Future<Output = Result<T>>,
+        patience: Duration,
+    ) -> Result<T> {
         tokio::select! {
             talked = tokio::time::timeout(patience, talk) => talked.map_err(|_| anyhow!("the guest did not answer"))?,
             () = self.kernel_died() => bail!("the sandbox died"),

@@ -9,9 +9,8 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 
 use super::{Sandbox, boot_millicores};
-use crate::bundle::container_id;
+use crate::blocking;
 use crate::guest::Guest;
-use crate::{blocking, runsc};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -42,7 +41,7 @@ impl Sandbox {
     pub async fn pause(&self) -> Result<()> {
         self.restored().await?;
         // A server that was killed during a suspend may have paused it already.
-        unless_already("paused", self.on_root("pause", &[]).await)
+        self.driver().pause(self).await
     }
 
     /// Saves a paused sandbox's memory in the directory `image`. It stays paused.
@@ -50,29 +49,13 @@ impl Sandbox {
         // The image's page cache is charged to the sandbox, and must not push it over its limit.
         self.place.cgroup.limit_memory(None)?;
         self.place.cgroup.limit_cpu(boot_millicores(&self.spec))?;
-        let arguments = ["--leave-running".as_ref(), "--image-path".as_ref(), image.as_os_str()];
-        let saved =
-            self.on_root("checkpoint", &arguments).await.and_then(|()| runsc::check_checkpoint(image));
-        saved.inspect_err(|_| runsc::empty_checkpoint(image))
+        self.driver().checkpoint(self, image).await
     }
 
     /// Undoes `pause` and `checkpoint`, however far they got.
     pub async fn unpause(&self) -> Result<()> {
-        let (cgroup, memory) = (self.place.cgroup.clone(), self.spec.limits.memory_with_overhead());
+        let (cgroup, memory) = (self.place.cgroup.clone(), self.spec.most_host_memory());
         let limited = blocking(move || cgroup.limit_memory(Some(memory))).await.and(self.limit_cpu());
-        unless_already("running", self.on_root("resume", &[]).await).and(limited)
-    }
-
-    async fn on_root(&self, verb: &str, arguments: &[&std::ffi::OsStr]) -> Result<()> {
-        let mut command = self.runsc.command(verb);
-        command.args(arguments).arg(container_id(0));
-        self.runsc.run(command).await
-    }
-}
-
-fn unless_already(state: &str, changed: Result<()>) -> Result<()> {
-    match changed {
-        Err(error) if error.to_string().ends_with(&format!("in state {state}")) => Ok(()),
-        other => other,
+        self.driver().resume(self).await.and(limited)
     }
 }
