@@ -244,6 +244,19 @@ def test_a_pool_with_no_config_follows_the_newest_default(release, kubernetes):
     eventually(lambda: not kubernetes.get(f"{CONFIGS}/a-newer"), "the newer one to go")
 
 
+def test_a_pool_of_microvms_gives_its_workers_the_class_and_its_assets(release, kubernetes):
+    used = ["cloud-hypervisor", "kata-kernel", "kata-image"]
+    assets = {name: asset(f"https://a.test/{name}", name)["amd64"][name] for name in [*used, "virtiofsd"]}
+    kubernetes.create(CONFIGS, config("machines", {"amd64": assets}, sandboxClass="microvm"))
+    kubernetes.create(pools(WORKERS), pool("machines", "machines", sandbox_class="microvm"))
+    wait_for_status(kubernetes, "machines", "Resolved", "Served", uses="machines")
+    flags = deployment(kubernetes, "machines")["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert "--sandbox-class=microvm" in flags
+    assert [it for it in flags if "a.test" in it] == [f"--{it}=amd64,{'0' * 64},https://a.test/{it}" for it in used]
+    kubernetes.delete(f"{pools(WORKERS)}/machines")
+    kubernetes.delete(f"{CONFIGS}/machines")
+
+
 def test_a_pool_that_cannot_or_may_not_have_pods_says_so(release, kubernetes):
     unlisted = {"serviceAccountName": "admin"}
     backward = {"limits": {"cpu": 1}, "requests": {"cpu": 2}}
@@ -252,7 +265,7 @@ def test_a_pool_that_cannot_or_may_not_have_pods_says_so(release, kubernetes):
             WORKERS,
             pool("vm", sandbox_class="microvm"),
             "DefaultConfigNotFound",
-            "SandboxClassNotServed",
+            "NotResolved",
             None,
         ),
         ("default", pool("stray", "local"), "Resolved", "AccountNotAllowed", "local"),
