@@ -12,6 +12,7 @@ import pytest
 pytest.register_assert_rewrite("rig")
 
 from rig.atespace import Atespace, unique  # noqa: E402
+from rig.disks import SmallDisk  # noqa: E402
 from rig.registry import Registry  # noqa: E402
 from rig.runsc import GatedRunsc  # noqa: E402
 from rig.server import Server  # noqa: E402
@@ -82,6 +83,12 @@ def start_server(tmp_path):
             return server
 
         yield start
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with contextlib.closing(SmallDisk(tmp_path / "disk")) as disk:
+        yield disk
 
 
 @pytest.fixture

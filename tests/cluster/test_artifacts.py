@@ -7,6 +7,8 @@ import pytest
 from blake3 import blake3
 
 from rig.api import ate, ref, refused
+from rig.checks import affected, spoiled
+from rig.cli import assert_failed
 from rig.cluster import Cluster
 from rig.layouts import archive, derive
 from rig.snapshots import flipped, is_stored, uri
@@ -78,6 +80,24 @@ def test_a_damaged_image_is_refused_until_it_is_imported_again(cluster, space, t
     cluster.store.remove(piece)
     import_image(cluster, layout)
     assert actor.run("echo $EDITION") == "mended"
+
+
+def test_check_reads_storage_and_no_nodes_copy(new_cluster):
+    cluster = new_cluster(nodes=2)
+    store, actor = cluster.store, cluster.shared.actor()
+    actor.mark("kept")
+    snapshot = actor.suspend("SYNCHRONOUS").actor.status.snapshots[-1]
+    assert affected(cluster) == set()
+
+    for name in store.sizes(uri(snapshot)):
+        with spoiled(store, name):
+            assert affected(cluster, name) == {actor.name}
+    for folder in ("images/blobs/", "runtimes/guest-"):
+        sizes = store.sizes(f"{store.url}/{folder}")
+        with spoiled(store, largest := max(sizes, key=sizes.get), None):
+            assert affected(cluster, largest, "missing") >= {actor.name, cluster.shell_template.metadata.name}
+    with store.outage():
+        assert_failed(cluster.cli("check", check=False), "cannot finish", "cannot reach")
 
 
 def test_a_move_takes_all_that_pending_snapshots_share_and_a_missing_one_is_refused(cluster, space):

@@ -116,7 +116,7 @@ def test_an_upgrade_keeps_memory_until_the_old_program_is_retired(start_server, 
     assert list(kept()) == [new]
     assert len(list(server.data_dir.glob(f"runtimes/{part}-*"))) == 1
     with refused("NOT_FOUND"):
-        server.api.RetireRuntime(name=old)
+        server.api.RetireRuntime(name=f"{part}-{'0' * 64}")
     assert_wakes_with(actor, "ROOTFS", "retired")
     assert_is_whole_from_now_on(actor)
     assert unwoken.count() == 1

@@ -19,7 +19,7 @@ CONTROL = "substrate.ateapi.v1.Control"
 # Not for the installation's token. tests/security/test_identity.py calls it.
 EGRESS_ONLY = {"MintActorJwt"}
 LISTS = {name for name in METHODS if name.startswith("List")} - {"ListFiles", "ListProcesses"}
-NEED_NO_FIELD = LISTS | {"RotateSnapshotKey", "SignIn", "WatchActors"}
+NEED_NO_FIELD = LISTS | {"CheckStorage", "RotateSnapshotKey", "SignIn", "WatchActors"}
 
 
 def test_every_rpc_answers(start_server):
@@ -55,6 +55,7 @@ def test_every_rpc_answers(start_server):
     tour_workspace(api, space, template)
     tour_security(api, actor)
     assert api.RotateSnapshotKey().rewrapped > 0
+    assert [reply.checked for reply in api.CheckStorage() if not reply.damage]
     for runtime in api.ListRuntimes().runtimes:
         with refused("FAILED_PRECONDITION"):
             api.RetireRuntime(name=runtime.name)

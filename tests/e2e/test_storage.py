@@ -3,7 +3,6 @@
 import os
 import shutil
 import stat
-import subprocess
 
 import pytest
 
@@ -14,27 +13,6 @@ from rig.server import Server
 from rig.snapshots import file_sizes, flipped, is_stored, uri
 from rig.stores import Directory
 from rig.waiting import until
-
-
-class SmallDisk:
-    def __init__(self, path):
-        self.path = path
-        path.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1g", "small", path], check=True)
-
-    def leave_free(self, size):
-        def shrunk():
-            options = f"remount,size={shutil.disk_usage(self.path).used + size}"
-            return subprocess.run(["mount", "-o", options, self.path], check=False).returncode == 0
-
-        until(shrunk, "the disk to be resized")
-
-
-@pytest.fixture
-def disk(tmp_path):
-    disk = SmallDisk(tmp_path / "disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk.path], check=True)
 
 
 def test_rotation_replaces_the_key_and_rewrites_no_object(start_server, tmp_path):

@@ -174,6 +174,7 @@ TABLE = [
     row("ListWakes", GLOBAL_VIEWERS, "OK"),
     row("RotateSnapshotKey", GLOBAL_OWNERS, "OK"),
     row("ListRuntimes", GLOBAL_VIEWERS, "OK"),
+    row("CheckStorage", GLOBAL_OWNERS, "OK"),
     row("RetireRuntime", GLOBAL_OWNERS, "NOT_FOUND", name=f"runsc-{'0' * 16}"),
     row("CreateSecret", EDITORS, "ALREADY_EXISTS", secret={"metadata": REAL}, value=b"value"),
     row("GetSecret", VIEWERS, "OK", secret=REAL),

@@ -51,6 +51,18 @@ pub struct SnapshotRef {
     pub key: Secret,
 }
 
+/// Something that a record needs kept.
+#[derive(Clone, Debug)]
+pub enum Stored {
+    /// With the URIs of the objects to read.
+    Snapshot(SnapshotRef, Vec<String>),
+    Image(String),
+    Runtime(String),
+}
+
+/// What is wrong with each object, image or runtime that was read, or else an empty text.
+pub type Verdicts = BTreeMap<String, String>;
+
 #[derive(Clone, Debug)]
 pub struct Template {
     pub uid: String,
@@ -352,6 +364,9 @@ pub trait Node: Send + Sync + 'static {
     async fn runtimes(&self) -> Result<Vec<hibernal::Runtime>, Status>;
 
     async fn retire_runtime(&self, name: &str) -> Result<(), Status>;
+
+    /// Reads the copy that counts, past any cache. It fails only if it cannot tell.
+    async fn check(&self, stored: Stored) -> Result<Verdicts, Status>;
 
     async fn pull_image(&self, reference: &str, progress: OnProgress<'_>) -> Result<hibernal::Image, Status>;
 

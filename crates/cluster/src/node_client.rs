@@ -353,6 +353,17 @@ impl Node for Remote {
         self.order(About::RetireRuntime(name.into()).into()).await
     }
 
+    async fn check(&self, stored: Stored) -> Result<Verdicts> {
+        let about = match stored {
+            Stored::Snapshot(snapshot, objects) => {
+                About::CheckSnapshot(proto::CheckSnapshot { snapshot: Some((&snapshot).into()), objects })
+            }
+            Stored::Image(reference) => About::CheckImage(reference),
+            Stored::Runtime(name) => About::CheckRuntime(name),
+        };
+        Ok(self.ask(about.into()).await?.verdicts)
+    }
+
     async fn pull_image(&self, reference: &str, progress: OnProgress<'_>) -> Result<hibernal::Image> {
         let question = About::PullImage(reference.into()).into();
         let mut conversation = self.begin(question, stream::empty().boxed()).await?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use hibernal_api::ate::{Actor, ActorState, ListOptions, ObjectRef, Selector, SuspendOptions};
+use hibernal_api::ate::{Actor, ActorState, ObjectRef, Selector, SuspendOptions};
 use hibernal_api::hibernal::{ActorResult, DeleteActorsRequest, MoveActorsRequest};
 use hibernal_store::{ActorRecord, Record};
 use tonic::Status;
@@ -12,12 +12,9 @@ use tracing::Instrument;
 
 use crate::clones::named;
 use crate::errors::Result;
-use crate::journal::flatten;
 use crate::locks::{Lock, Taker};
-use crate::paging::within;
 use crate::{Control, actors, history, saves_at_once};
 
-const PAGE_SIZE: i32 = 1000;
 /// How many one call keeps busy.
 const MOST_WORKERS: usize = 64;
 
@@ -28,16 +25,8 @@ impl Control {
         atespace: String,
         selector: Selector,
     ) -> impl Stream<Item = Result<ActorRecord>> {
-        let pages = stream::try_unfold(Some(String::new()), move |token| {
-            let (control, atespace) = (self.clone(), atespace.clone());
-            async move {
-                let Some(page_token) = token else { return Ok(None) };
-                let options = ListOptions { page_size: PAGE_SIZE, page_token };
-                let (records, next) = control.page::<ActorRecord>(within(&atespace), Some(options)).await?;
-                Ok(Some((records, Some(next).filter(|next| !next.is_empty()))))
-            }
-        });
-        flatten(pages).try_filter(move |record| std::future::ready(selector.matches(&record.actor.labels)))
+        self.every::<ActorRecord>(atespace)
+            .try_filter(move |record| std::future::ready(selector.matches(&record.actor.labels)))
     }
 
     /// Runs the operations, a few at a time. Each comes with the name to report a failure under.

@@ -1,6 +1,7 @@
 //! Removing what nothing refers to any more. A failure here fails no operation, and is tried again.
 
 use std::collections::HashSet;
+use std::fs::{File, TryLockError};
 use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
@@ -69,6 +70,11 @@ impl Control {
         }
     }
 
+    fn is_being_backed_up(&self) -> bool {
+        let file = self.config.backup_lock.as_ref().and_then(|path| File::open(path).ok());
+        file.is_some_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
     async fn sweep(self: &Arc<Self>) -> Result<()> {
         for template in self.store.unused_templates().await.or_internal()? {
             // This fails if an actor that was being created has just come to need it.
@@ -81,7 +87,8 @@ impl Control {
         let _turn = self.locks.turn("garbage".into()).await?;
         loop {
             let garbage = &self.store.garbage().await.or_internal()?;
-            if garbage.is_empty() {
+            // Asked after the reading, so that a backup that begins later needs none of these.
+            if garbage.is_empty() || self.is_being_backed_up() {
                 return Ok(());
             }
             // First, so that no upload puts one back, and no node's disk fills while storage is away.

@@ -238,6 +238,12 @@ impl Keys {
         })
     }
 
+    /// Whether a server could start again with the file as it is now.
+    pub async fn check_file(&self, store: &Store) -> Result<()> {
+        let _unchanged = self.ring.read().await;
+        Ring::read_existing(&self.file)?.check_has(&self.file, &store.key_ids().await.or_internal()?)
+    }
+
     async fn change(&self, change: impl FnOnce(&mut Vec<Key>)) -> Result<Ring> {
         let mut ring = self.ring.write().await;
         let mut changed = ring.clone();

@@ -11,6 +11,7 @@ mod api;
 mod atespaces;
 mod attached;
 mod bulk;
+mod check;
 mod clones;
 mod collector;
 mod egress;
@@ -73,6 +74,8 @@ pub struct Config {
     /// The other URLs under which a template may put its snapshots.
     pub allowed_storage: Vec<String>,
     pub key_file: std::path::PathBuf,
+    /// Nothing is collected while another process holds a lock on this file.
+    pub backup_lock: Option<std::path::PathBuf>,
     pub gates: Gates,
     /// With none, the built-in worker matches every selector.
     pub worker_labels: BTreeMap<String, String>,

@@ -1,6 +1,9 @@
 //! Lists. A page token is the name of the last item sent.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+use futures::{Stream, stream};
 use hibernal_api::ate::{ListOptions, ObjectRef};
 use hibernal_api::names::Label;
 use hibernal_store::{Record, Scope};
@@ -8,6 +11,9 @@ use tonic::Status;
 
 use crate::Control;
 use crate::errors::{OnRecord, Result};
+use crate::journal::flatten;
+
+const PAGE_SIZE: i32 = 1000;
 
 impl Control {
     /// The records, and the token of the next page.
@@ -30,6 +36,20 @@ impl Control {
         let last = page.records.last().filter(|_| page.has_more).map(Record::reference);
         let token = last.map(|last| BASE64.encode(format!("{}/{}", last.atespace, last.name)));
         Ok((page.records, token.unwrap_or_default()))
+    }
+
+    /// In an atespace, or in all if that is empty, a page at a time.
+    pub(crate) fn every<R: Record>(self: Arc<Self>, atespace: String) -> impl Stream<Item = Result<R>> {
+        let pages = stream::try_unfold(Some(String::new()), move |token| {
+            let (control, atespace) = (self.clone(), atespace.clone());
+            async move {
+                let Some(page_token) = token else { return Ok(None) };
+                let options = ListOptions { page_size: PAGE_SIZE, page_token };
+                let (records, next) = control.page::<R>(within(&atespace), Some(options)).await?;
+                Ok(Some((records, Some(next).filter(|next| !next.is_empty()))))
+            }
+        });
+        flatten(pages)
     }
 }
 

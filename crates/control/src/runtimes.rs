@@ -24,8 +24,8 @@ impl Control {
                 return Err(Status::failed_precondition(format!("{name} is the current one")));
             }
             Some(_) => {}
-            // One that a cluster's storage has lost is retired so that its actors can wake.
-            None if snapshots > 0 && self.fleet.own().is_none() => {}
+            // One that has been lost is retired so that its actors can wake.
+            None if snapshots > 0 => {}
             None => return Err(Status::not_found(format!("runtime {name} does not exist"))),
         }
         for instances in self.fleet.each(|node| async move { node.instances().await }).await {

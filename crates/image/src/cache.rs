@@ -83,7 +83,7 @@ pub struct Cache {
 impl Cache {
     pub fn open(root: &Path) -> Result<Self> {
         fs::create_dir_all(root).on_disk("create", root)?;
-        let cache = Self { root: root.canonicalize().on_disk("open", root)?, claims: Arc::default() };
+        let cache = Self::at(&root.canonicalize().on_disk("open", root)?);
         // Layers hold setuid programs that nobody on the host may reach.
         fs::set_permissions(root, Permissions::from_mode(0o700)).on_disk("protect", root)?;
         cache.check_version()?;
@@ -93,6 +93,11 @@ impl Cache {
         }
         cache.sweep().on_disk("clean up", root)?;
         Ok(cache)
+    }
+
+    /// Only to read from, since another process may have it open.
+    pub fn at(root: &Path) -> Self {
+        Self { root: root.into(), claims: Arc::default() }
     }
 
     fn check_version(&self) -> Result<()> {
@@ -147,9 +152,14 @@ impl Cache {
     pub fn find_digest(&self, digest: Digest) -> Result<Option<ImageRecord>> {
         let path = Shelf::Images.item(&self.root, digest);
         let _no_trim = self.claims.lock();
-        let Some(record) = read_record(&path)? else { return Ok(None) };
+        let can_be_used = |record: &ImageRecord| !record.pulled || self.lost_layer(record).is_none();
+        let Some(record) = read_record(&path)?.filter(can_be_used) else { return Ok(None) };
         File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).on_disk("touch", &path)?;
         Ok(Some(record))
+    }
+
+    pub fn lost_layer(&self, record: &ImageRecord) -> Option<PathBuf> {
+        record.layers.iter().map(|&key| Shelf::Layers.item(&self.root, key)).find(|layer| !layer.exists())
     }
 
     pub fn keys(&self, shelf: Shelf) -> Result<Vec<Digest>> {

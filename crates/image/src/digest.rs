@@ -1,4 +1,4 @@
-use std::{fmt, io, str::FromStr};
+use std::{fmt, fs::File, io, path::Path, str::FromStr};
 
 use aws_lc_rs::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,12 @@ impl Digest {
         let mut hasher = Hasher::default();
         hasher.update(bytes.as_ref());
         hasher.digest()
+    }
+
+    pub fn of_file(path: &Path) -> io::Result<Self> {
+        let mut hasher = Hasher::default();
+        io::copy(&mut io::BufReader::with_capacity(1 << 20, File::open(path)?), &mut hasher)?;
+        Ok(hasher.digest())
     }
 
     pub fn from_hex(text: &str) -> Option<Self> {

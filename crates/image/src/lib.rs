@@ -5,13 +5,16 @@
 //! imported images are also `shared` through storage.
 
 mod archive;
+mod backup;
 mod cache;
+mod check;
 mod digest;
 mod error;
 mod import;
 mod layer;
 mod limits;
 mod manifest;
+mod outline;
 mod pull;
 mod reference;
 mod registry;
@@ -30,6 +33,11 @@ use hibernal_storage::Depot;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use crate::{
+    backup::{back_up, restore},
+    error::Error,
+    registry::download,
+};
 use crate::{
     cache::{Cache, tag_key},
     pull::Puller,
@@ -37,7 +45,6 @@ use crate::{
     shared::Shared,
     trim::Trimmer,
 };
-pub use crate::{error::Error, registry::download};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {

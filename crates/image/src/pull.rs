@@ -72,6 +72,13 @@ impl Puller {
         }
     }
 
+    /// The manifest or index that the reference names.
+    pub async fn top_in_registry(&self, reference: &Reference) -> Result<(Repository, Vec<u8>)> {
+        let repository = Repository::connect(reference, &self.options).await?;
+        let top = repository.manifest(&reference.version(), reference.digest).await?;
+        Ok((repository, top))
+    }
+
     fn start_or_join(
         self: &Arc<Self>,
         reference: &Reference,
@@ -106,8 +113,7 @@ impl Puller {
                 (Origin::Storage(shared), top)
             }
             _ => {
-                let repository = Repository::connect(reference, &self.options).await?;
-                let top = repository.manifest(&reference.version(), reference.digest).await?;
+                let (repository, top) = self.top_in_registry(reference).await?;
                 (Origin::Registry(Box::new(repository)), top)
             }
         };

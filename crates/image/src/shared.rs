@@ -8,7 +8,7 @@
 //! What refers to a blob is stored after it, so an image whose own digest is there is whole.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Write},
     path::{Path, PathBuf},
 };
@@ -22,6 +22,7 @@ use crate::{
     error::{Blame, Error, Result},
     limits,
     manifest::{self, Document},
+    outline::{self, Outline},
 };
 
 const BLOBS_AT_ONCE: usize = 4;
@@ -41,18 +42,8 @@ impl Shared {
 
     /// Stores an image whose blobs are where `locate` says, and returns their digests.
     pub async fn publish(&self, image: Digest, locate: impl Fn(Digest) -> PathBuf) -> Result<Vec<Digest>> {
-        let mut documents = vec![image];
-        let manifest = loop {
-            let path = locate(documents[documents.len() - 1]);
-            match Document::parse(&fs::read(&path).on_disk("read", &path)?)? {
-                Document::Index(entries) => documents.push(manifest::choose(&entries)?.digest),
-                Document::Manifest(manifest) => break manifest,
-            }
-        };
-        let mut parts: Vec<_> =
-            manifest.layers.iter().chain([&manifest.config]).map(|it| it.digest).collect();
-        parts.sort_by_key(Digest::hex);
-        parts.dedup();
+        let Outline { documents, manifest } = Outline::read(image, &locate)?;
+        let parts = outline::parts(&manifest);
         let puts: Vec<_> = parts.iter().map(|&blob| self.put(blob, locate(blob))).collect();
         stream::iter(puts).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
         for &document in documents.iter().rev() {
@@ -68,7 +59,7 @@ impl Shared {
             let record: Option<ImageRecord> = read_record(&Shelf::Images.item(&cache.root, digest))?;
             if record.is_some_and(|record| !record.pulled) {
                 for blob in self.publish(digest, |blob| Shelf::Blobs.item(&cache.root, blob)).await? {
-                    copy(&self.existing(blob).await?, blob, io::sink(), &|_| ()).await?;
+                    self.read_back(blob).await?;
                 }
                 images += 1;
             }
@@ -79,6 +70,24 @@ impl Shared {
             }
         }
         Ok(images)
+    }
+
+    /// Reads all its blobs.
+    pub async fn check(&self, mut image: Digest) -> Result<()> {
+        let manifest = loop {
+            match Document::parse(&self.document(image).await?)? {
+                Document::Index(entries) => image = manifest::choose(&entries)?.digest,
+                Document::Manifest(manifest) => break manifest,
+            }
+        };
+        for blob in outline::parts(&manifest) {
+            self.read_back(blob).await?;
+        }
+        Ok(())
+    }
+
+    async fn read_back(&self, blob: Digest) -> Result<()> {
+        copy(&self.existing(blob).await?, blob, io::sink(), &|_| ()).await.map(drop)
     }
 
     pub async fn has(&self, image: Digest) -> Result<bool> {

@@ -3,9 +3,11 @@
 //! A wake gets a sandbox (`furnish`) from the `pool` or by a `launch`, and runs it as an `instance` once
 //! the `probe`s pass. A suspend `capture`s the instance, and may leave its sandbox with the pool.
 
+mod backup;
 mod bases;
 mod calls;
 mod capture;
+mod check;
 mod chores;
 mod crash;
 mod desk;
@@ -51,6 +53,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use crate::backup::{back_up, restore};
 pub use crate::fit::saved_with;
 use crate::instance::Running;
 use crate::logs::Logs;

@@ -8,7 +8,8 @@ use hibernal_api::entrance::{Directory, Entrance};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{
     ActorId, CaptureRequest, Captured, Chore, Description, Event, Glance, Instance, Introduction, Load, Node,
-    OnProgress, Origin, OwnNode, SnapshotRef, Stop, Template, Visit, WakeError, WakeRequest,
+    OnProgress, Origin, OwnNode, SnapshotRef, Stop, Stored, Template, Verdicts, Visit, WakeError,
+    WakeRequest,
 };
 use hibernal_api::volumes::VolumeHost;
 use hibernal_api::{ate, hibernal};
@@ -234,6 +235,10 @@ impl Node for LocalNode {
 
     async fn retire_runtime(&self, name: &str) -> Result<(), Status> {
         self.retire(name).await
+    }
+
+    async fn check(&self, stored: Stored) -> Result<Verdicts, Status> {
+        self.machine.check(stored).await
     }
 
     async fn pull_image(&self, reference: &str, progress: OnProgress<'_>) -> Result<hibernal::Image, Status> {

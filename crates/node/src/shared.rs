@@ -15,7 +15,7 @@ use hibernal_api::node::SnapshotRef;
 use hibernal_api::weak_map::WeakMap;
 use hibernal_image::ImageStore;
 use hibernal_sandbox::{RuntimeId, Runtimes, blocking};
-use hibernal_storage::{Depot, Error};
+use hibernal_storage::{Bundle, Depot, Error};
 use tokio::sync::{Mutex, watch};
 
 use crate::machine::Machine;
@@ -57,7 +57,7 @@ impl LocalNode {
 }
 
 impl Machine {
-    async fn depot(&self) -> Result<Option<Depot>, Error> {
+    pub async fn depot(&self) -> Result<Option<Depot>, Error> {
         let mut place = self.shared.place.subscribe();
         let _ = tokio::time::timeout(PATIENCE, place.wait_for(|it| !matches!(it, Place::Awaited))).await;
         match place.borrow().clone() {
@@ -102,7 +102,10 @@ impl Machine {
         if self.runtimes.find(id).is_some() {
             return Ok(());
         }
-        let Some(depot) = self.depot().await? else { return Ok(()) };
+        let Some(depot) = self.depot().await? else {
+            let mut absent = id.names().into_iter().filter(|name| self.runtimes.path(name).is_none());
+            return absent.try_for_each(|name| self.require_retired(&name));
+        };
         for name in id.names() {
             let turn = self.shared.turns.get_or(name.clone(), Mutex::default);
             let _turn = turn.lock().await;
@@ -115,14 +118,13 @@ impl Machine {
         Ok(())
     }
 
+    /// For one that a machine by itself does not have.
+    pub fn require_retired(&self, name: &str) -> Result<()> {
+        if self.runtimes.was_retired(name) { Ok(()) } else { lost(format!("the runtime {name}")) }
+    }
+
     async fn fetch(self: &Arc<Self>, depot: &Depot, name: &str) -> Result<()> {
-        let Some(stored) = depot.bundle(&bundle(name)).await? else {
-            if depot.has(&retirement(name)).await? {
-                return Ok(());
-            }
-            let fix = "restore it, or retire it to wake without memory";
-            return Err(Error::Missing { uri: depot.uri(&bundle(name)) }).context(fix);
-        };
+        let Some(stored) = unless_retired(depot, name).await? else { return Ok(()) };
         let (staged, paths) = (self.runtimes.stage()?, stored.paths());
         for (place, path) in paths.iter().enumerate() {
             fs::create_dir_all(staged.path().join(path.rsplit_once('/').unwrap_or_default().0))?;
@@ -166,13 +168,30 @@ pub async fn share_installation(data_dir: &Path, storage: &str, runtimes: &[Stri
             continue;
         }
         publish(&depot, name, &path).await?;
-        let stored = depot.bundle(&bundle(name)).await?.with_context(|| format!("{name} was not stored"))?;
-        for place in 0..stored.paths().len() {
-            stored.copy(place, std::io::sink(), &|_| ()).await?;
-        }
+        read_back(&depot, name).await?;
     }
     let images = ImageStore::open(&data_dir.join(IMAGES_DIR), Default::default())?;
     Ok(images.publish_imported(depot).await?)
+}
+
+/// Reads all of a program, unless it has been retired.
+pub async fn read_back(depot: &Depot, name: &str) -> Result<()> {
+    let Some(stored) = unless_retired(depot, name).await? else { return Ok(()) };
+    for place in 0..stored.paths().len() {
+        stored.copy(place, std::io::sink(), &|_| ()).await?;
+    }
+    Ok(())
+}
+
+async fn unless_retired(depot: &Depot, name: &str) -> Result<Option<Bundle>> {
+    match depot.bundle(&bundle(name)).await? {
+        None if !depot.has(&retirement(name)).await? => lost(depot.uri(&bundle(name))),
+        found => Ok(found),
+    }
+}
+
+fn lost<T>(uri: String) -> Result<T> {
+    Err(Error::Missing { uri }).context("restore it, or retire it to wake without memory")
 }
 
 async fn publish(depot: &Depot, name: &str, path: &Path) -> Result<()> {

@@ -80,9 +80,7 @@ impl LocalNode {
             )));
         }
         self.machine.retire_stored_runtime(name).await.map_err(failed)?;
-        if runtimes.path(name).is_some() {
-            runtimes.retire(name).map_err(failed)?;
-        }
+        runtimes.retire(name).map_err(failed)?;
         self.pool.cool(|_, spec| needs_it(spec)).await;
         Ok(())
     }

@@ -28,7 +28,7 @@ pub use hibernal_guest::{Incarnation, Kind as WorkloadKind, Workload};
 pub use host::Host;
 pub use microvm::{Assets, Monitor, MonitorKind};
 pub use network::Network;
-pub use runtime::{Runtime, RuntimeId, RuntimeSource, Runtimes};
+pub use runtime::{RETIRED, Runtime, RuntimeId, RuntimeSource, Runtimes};
 pub use sandbox::{End, Greeted, Sandbox, Usage};
 pub use spec::{
     ContainerLimits, ContainerSpec, Limits, MEMORY_OVERHEAD, MEMORY_OVERHEAD_PER_GIB, Mount, Spec,

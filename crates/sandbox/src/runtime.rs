@@ -25,6 +25,8 @@ static GUEST_FILES: [(&str, &[u8]); 4] = [
     ("preload/openssl.node", include_bytes!(concat!(env!("OUT_DIR"), "/openssl.node"))),
 ];
 
+/// Ends the name of an empty file, without which a program that is missing is a fault and not a choice.
+pub const RETIRED: &str = ".retired";
 /// Newer gVisor releases keep helper programs in this folder beside `runsc`.
 const HELPERS: &str = "gvisor-bin";
 const MICROVM: &str = "microvm-";
@@ -201,8 +203,16 @@ impl Runtimes {
 
     pub fn retire(&self, name: &str) -> io::Result<()> {
         let (kept, aside) = (self.dir.join(name), self.dir.join(name).with_extension("old"));
-        fs::rename(kept, &aside)?;
-        fs::remove_dir_all(aside)
+        File::create(self.dir.join(format!("{name}{RETIRED}")))?.sync_all()?;
+        if kept.exists() {
+            fs::rename(kept, &aside)?;
+            fs::remove_dir_all(aside)?;
+        }
+        Ok(())
+    }
+
+    pub fn was_retired(&self, name: &str) -> bool {
+        self.path(&format!("{name}{RETIRED}")).is_some()
     }
 
     pub fn cpu_features(&self, id: &RuntimeId) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
@@ -89,7 +89,8 @@ impl Cache {
             return Ok(pin);
         }
         remove(&path);
-        let pin = fs::rename(staged, &path).and_then(|()| contents.add(name, path));
+        let moved = make_private(&self.dir).and_then(|()| fs::rename(staged, &path));
+        let pin = moved.and_then(|()| contents.add(name, path));
         drop(contents);
         self.trim();
         pin
@@ -183,6 +184,10 @@ fn measure(path: &Path) -> io::Result<Measure> {
         bytes: files.iter().map(|file| file.len().next_multiple_of(4096)).sum(),
         fingerprint: hasher.finish(),
     })
+}
+
+pub(crate) fn make_private(dir: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
 /// What cannot be removed now goes at the next start.

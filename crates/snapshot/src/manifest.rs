@@ -121,6 +121,11 @@ impl Manifest {
         self.packs.iter().filter(|pack| !pack.uri.is_empty())
     }
 
+    /// Of a golden snapshot that is only another's base, the rest may have been collected.
+    pub(crate) fn needed_packs(&self, as_base: Option<&Base>) -> impl Iterator<Item = &PackRef> {
+        self.used_packs().filter(move |pack| as_base.is_none_or(|base| base.objects.contains(&pack.uri)))
+    }
+
     pub(crate) fn seal(&self, key: &Secret) -> Vec<u8> {
         let cipher = Cipher::new(MAGIC, key);
         [cipher.header(), &cipher.seal(0, self.encode_to_vec())].concat()

@@ -56,7 +56,7 @@ impl Snapshot {
 
     /// To be filled by [`StagedTree::unpack`].
     pub fn new_stamps(&self) -> io::Result<Stamps> {
-        Stamps::new(&self.vault.scratch, self.uri())
+        Stamps::new(self.vault.scratch()?, self.uri())
     }
 
     /// Fetches and expands whatever the tree needs. `None` if the snapshot has no such tree.
@@ -82,7 +82,7 @@ impl Snapshot {
         }
         let Some(staged) = self.stage(MEMORY).await? else { return Ok(None) };
         blocking(move || {
-            let dir = tempfile::tempdir_in(&staged.vault.scratch)?;
+            let dir = tempfile::tempdir_in(staged.vault.scratch()?)?;
             staged.unpack(File::open(&dir)?.as_fd(), Target::Empty, None)?;
             Ok(Some(staged.vault.plain.insert(&name, &dir.keep())?))
         })
@@ -111,7 +111,7 @@ impl StagedTree {
 
     /// Blocks.
     pub(crate) fn listing(&self) -> io::Result<BufReader<File>> {
-        let mut listing = tempfile::tempfile_in(&self.vault.scratch)?;
+        let mut listing = tempfile::tempfile_in(self.vault.scratch()?)?;
         self.packs().copy_runs(&mut &self.tree.listing[..], &listing, self.tree.listing_bytes, None)?;
         listing.rewind()?;
         Ok(BufReader::with_capacity(1 << 16, listing))

@@ -4,21 +4,17 @@
 //! key: sealing other bytes under the old one would repeat a nonce.
 
 use std::collections::HashSet;
-use std::fs;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use hibernal_api::node::{Secret, SnapshotRef};
-use hibernal_storage::{Storage, if_present};
+use hibernal_storage::if_present;
 use parking_lot::Mutex;
 
 use crate::manifest::{PackRef, SUFFIX};
-use crate::vault::{OUTBOX, local_name};
-use crate::{Error, Manifest, blocking};
+use crate::{Error, Manifest, Originals};
 
 pub struct Transplant<'a> {
-    outbox: PathBuf,
-    storage: Storage,
+    originals: Originals,
     moved: &'a (dyn Fn(&str) -> String + Sync),
     salt: Secret,
     begun: Mutex<HashSet<String>>,
@@ -27,8 +23,7 @@ pub struct Transplant<'a> {
 impl<'a> Transplant<'a> {
     /// `moved` gives the new URI of a snapshot or an object, which must be the old URI of none.
     pub fn new(data_dir: &Path, moved: &'a (dyn Fn(&str) -> String + Sync)) -> Self {
-        let (outbox, salt) = (data_dir.join(OUTBOX), Secret::random());
-        Self { outbox, storage: Storage::default(), moved, salt, begun: Mutex::default() }
+        Self { originals: Originals::new(data_dir), moved, salt: Secret::random(), begun: Mutex::default() }
     }
 
     /// The key of a snapshot's copy.
@@ -43,9 +38,8 @@ impl<'a> Transplant<'a> {
         let manifest = self.copy_manifest(snapshot).await?;
         let mut packs: Vec<_> = manifest.used_packs().cloned().collect();
         if let Some(base) = &manifest.provenance.base {
-            // The rest of a golden snapshot may have been collected.
             let golden = self.copy_manifest(&base.snapshot()).await?;
-            packs.extend(golden.used_packs().filter(|pack| base.objects.contains(&pack.uri)).cloned());
+            packs.extend(golden.needed_packs(Some(base)).cloned());
         }
         for pack in packs {
             self.copy_pack(pack).await?;
@@ -56,7 +50,7 @@ impl<'a> Transplant<'a> {
     /// Returns the original.
     async fn copy_manifest(&self, snapshot: &SnapshotRef) -> Result<Manifest, Error> {
         let uri = format!("{}{SUFFIX}", snapshot.uri);
-        let original = Manifest::unseal(self.read(&uri).await?, &snapshot.key, &uri)?;
+        let original = self.originals.manifest(snapshot).await?;
         if self.begun.lock().insert(uri.clone()) {
             let copy = self.rewrite(original.clone()).seal(&self.new_key(&snapshot.key));
             self.write(&(self.moved)(&uri), copy).await?;
@@ -79,26 +73,18 @@ impl<'a> Transplant<'a> {
             return Ok(());
         }
         let new_uri = (self.moved)(&pack.uri);
-        if if_present(self.storage.get(&new_uri).await)?.is_some_and(|earlier| pack.check(&earlier).is_ok()) {
+        if if_present(self.originals.storage.get(&new_uri).await)?
+            .is_some_and(|earlier| pack.check(&earlier).is_ok())
+        {
             return Ok(());
         }
-        let object = self.read(&pack.uri).await?;
-        pack.check(&object)?;
-        self.write(&new_uri, object).await
-    }
-
-    async fn read(&self, uri: &str) -> Result<Vec<u8>, Error> {
-        let unsent = self.outbox.join(local_name(uri));
-        match blocking(move || Ok(fs::read(unsent)?)).await {
-            Err(Error::Io(error)) if error.kind() == ErrorKind::NotFound => self.storage.get(uri).await,
-            read => read,
-        }
+        self.write(&new_uri, self.originals.pack(pack).await?).await
     }
 
     async fn write(&self, uri: &str, object: Vec<u8>) -> Result<(), Error> {
         let written = blake3::hash(&object);
-        self.storage.put(uri, object).await?;
-        if blake3::hash(&self.storage.get(uri).await?) != written {
+        self.originals.storage.put(uri, object).await?;
+        if blake3::hash(&self.originals.storage.get(uri).await?) != written {
             return Err(Error::Damaged { uri: uri.into(), how: "it does not read back as it was written" });
         }
         Ok(())

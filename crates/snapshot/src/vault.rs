@@ -11,9 +11,8 @@
 //! wrote an object ever uploads it, so once that one has forgotten it, any node may remove it from storage.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,13 +21,12 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use hibernal_api::node::SnapshotRef;
 use hibernal_api::weak_map::WeakMap;
-use hibernal_storage::Storage;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore};
 
-use crate::cache::Cache;
+use crate::cache::{Cache, make_private};
 use crate::manifest::{PackRef, SUFFIX};
-use crate::{Error, Manifest, Pin, Snapshot, blocking, id_of, snapshot_of};
+use crate::{Error, Manifest, Originals, Pin, Snapshot, blocking, id_of, snapshot_of};
 
 pub(crate) const OUTBOX: &str = "outbox";
 /// For one snapshot. Each holds a pack in memory.
@@ -46,11 +44,11 @@ pub enum Presence {
 }
 
 pub struct Vault {
-    pub(crate) scratch: PathBuf,
+    pub originals: Originals,
+    scratch: PathBuf,
     pub(crate) plain: Cache,
     sealed: Cache,
     outbox: PathBuf,
-    storage: Storage,
     locks: WeakMap<String, Mutex<()>>,
     /// Packs whose only copy failed a check. A writer reads just a pack's table, and would not notice.
     damaged: parking_lot::Mutex<HashSet<String>>,
@@ -67,7 +65,7 @@ impl Vault {
             fs::remove_dir_all(stale)?;
         }
         for dir in [&outbox, &sealed, &plain, &scratch] {
-            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            make_private(dir)?;
         }
         File::open(dir)?.sync_all()?;
         Ok(Arc::new(Self {
@@ -75,12 +73,17 @@ impl Vault {
             plain: Cache::open(plain, &scratch, cache_bytes - cache_bytes / SEALED_SHARE)?,
             scratch,
             outbox,
-            storage: Storage::default(),
+            originals: Originals::new(dir),
             locks: WeakMap::default(),
             damaged: parking_lot::Mutex::default(),
             uploads: Semaphore::new(MOST_TRANSFERS),
             expansions: Semaphore::new(MOST_TRANSFERS),
         }))
+    }
+
+    /// Made again if the cache has been removed under the server.
+    pub(crate) fn scratch(&self) -> io::Result<&Path> {
+        make_private(&self.scratch).map(|()| &*self.scratch)
     }
 
     pub async fn open(self: &Arc<Self>, snapshot: &SnapshotRef) -> Result<Snapshot, Error> {
@@ -116,7 +119,7 @@ impl Vault {
     /// Removes an object from storage and from the node. It may be repeated.
     pub async fn remove(self: &Arc<Self>, uri: &str) -> Result<(), Error> {
         self.forget(uri).await?;
-        self.storage.delete(uri).await
+        self.originals.storage.delete(uri).await
     }
 
     /// Removes it from the node alone. No upload of it is under way afterwards, or can begin.
@@ -207,7 +210,7 @@ impl Vault {
         if let Some(file) = self.find(&name)? {
             return Ok(file);
         }
-        let object = self.storage.get(uri).await?;
+        let object = self.originals.storage.get(uri).await?;
         let vault = self.clone();
         blocking(move || Ok(File::open(vault.keep(&name, &object)?.path())?)).await
     }
@@ -226,7 +229,7 @@ impl Vault {
         let _turn = self.expansions.acquire().await;
         let (vault, owned) = (self.clone(), pack.clone());
         let expand = move |object| {
-            let file = NamedTempFile::new_in(&vault.scratch)?;
+            let file = NamedTempFile::new_in(vault.scratch()?)?;
             owned.expand(object, file.as_file())?;
             Ok(vault.plain.insert(&name, &file.into_temp_path().keep().map_err(io::Error::from)?)?)
         };
@@ -264,7 +267,7 @@ impl Vault {
                 decoded => return decoded,
             }
         }
-        let object = self.storage.get(uri).await?;
+        let object = self.originals.storage.get(uri).await?;
         fetched.fetch_add(object.len() as u64, Ordering::Relaxed);
         let vault = self.clone();
         blocking(move || {
@@ -285,7 +288,7 @@ impl Vault {
     }
 
     fn keep(&self, name: &str, object: &[u8]) -> io::Result<Pin> {
-        let mut file = NamedTempFile::new_in(&self.scratch)?;
+        let mut file = NamedTempFile::new_in(self.scratch()?)?;
         file.write_all(object)?;
         self.sealed.insert(name, &file.into_temp_path().keep()?)
     }
@@ -304,7 +307,7 @@ impl Vault {
                 return if vault.sealed.has(&name) {
                     Ok(())
                 } else {
-                    vault.storage.size(&uri).await.map(drop)
+                    vault.originals.storage.size(&uri).await.map(drop)
                 };
             }
             let _turn = vault.uploads.acquire().await;
@@ -313,7 +316,11 @@ impl Vault {
                 let object = read_all(file)?;
                 pack.map_or(Ok(()), |pack| pack.check(&object)).map(|()| object)
             });
-            vault.storage.put(&uri, object.await.inspect_err(|error| vault.note_damage(error))?).await?;
+            vault
+                .originals
+                .storage
+                .put(&uri, object.await.inspect_err(|error| vault.note_damage(error))?)
+                .await?;
             let cache = vault.clone();
             blocking(move || Ok(cache.sealed.insert(&name, &path).map(drop)?)).await
         }

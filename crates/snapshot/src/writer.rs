@@ -67,7 +67,7 @@ impl Writer {
         let deadline = Instant::now() + PATIENCE;
         let shared = worth_sharing(golden.as_ref(), previous.as_ref());
         let expected = shared.iter().map(|pack| pack.plain_bytes as usize / BLOCK_BYTES).sum();
-        let mut blocks = Blocks::new(&snapshot.uri, &vault.scratch, hash_key, expected)?;
+        let mut blocks = Blocks::new(&snapshot.uri, vault.scratch()?, hash_key, expected)?;
         for pack in shared.into_iter().filter(|pack| !vault.is_damaged(&pack.uri)) {
             // What a pack that is out of reach or damaged holds is stored anew.
             let Some(sealed) = by(deadline, vault.sealed(&pack.uri)).await else { continue };
@@ -84,7 +84,10 @@ impl Writer {
                 (Some(previous), Some(stamps)) if stamps.snapshot_uri == previous.reference.uri => {
                     let place =
                         |old: &PackRef| Some(blocks.packs.iter().position(|it| it.uri == old.uri)? as u32);
-                    Some((stamps.index(&vault.scratch)?, previous.manifest.packs.iter().map(place).collect()))
+                    Some((
+                        stamps.index(vault.scratch()?)?,
+                        previous.manifest.packs.iter().map(place).collect(),
+                    ))
                 }
                 _ => None,
             };
@@ -92,8 +95,8 @@ impl Writer {
                 manifest: Manifest { provenance, ..Default::default() },
                 blocks,
                 unchanged,
-                stamps: Some(Stamps::new(&vault.scratch, &snapshot.uri)?),
-                memory: tempfile::tempdir_in(&vault.scratch)?,
+                stamps: Some(Stamps::new(vault.scratch()?, &snapshot.uri)?),
+                memory: tempfile::tempdir_in(vault.scratch()?)?,
                 snapshot,
                 vault,
             })
@@ -109,7 +112,7 @@ impl Writer {
     /// Blocks. Nothing may change the tree meanwhile.
     pub fn add_tree(&mut self, name: &str, root: BorrowedFd<'_>) -> Result<(), Error> {
         let mut listing =
-            Listing { spool: BufWriter::new(tempfile::tempfile_in(&self.vault.scratch)?), writer: self };
+            Listing { spool: BufWriter::new(tempfile::tempfile_in(self.vault.scratch()?)?), writer: self };
         let summary: TreeSummary = tree::pack(root, &mut listing)?;
         let spool = listing.spool.into_inner().map_err(io::Error::from)?;
 
@@ -137,7 +140,7 @@ impl Writer {
         manifest.packs = blocks.packs.into_iter().map(used).collect();
 
         let (uri, mut file) =
-            (format!("{}{SUFFIX}", snapshot.uri), tempfile::NamedTempFile::new_in(&vault.scratch)?);
+            (format!("{}{SUFFIX}", snapshot.uri), tempfile::NamedTempFile::new_in(vault.scratch()?)?);
         file.write_all(&manifest.seal(&snapshot.key))?;
         let mut new = blocks.finished;
         new.push((uri.clone(), file.into_temp_path()));

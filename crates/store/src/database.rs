@@ -31,6 +31,12 @@ impl Store {
         Ok(Self::on(Database::Sqlite(Sqlite::open(file).await?), Default::default()))
     }
 
+    /// Copies a SQLite database as it is at one instant, to a file that is new or empty. Another process may
+    /// be writing to it, and its format is left as it is.
+    pub async fn copy_file(from: &Path, to: &Path) -> Result<(), Error> {
+        sqlite::copy_file(from, to).await
+    }
+
     /// PostgreSQL. It does not wait for a server that is [`Error::Unavailable`].
     pub async fn connect(url: &str) -> Result<Self, Error> {
         let written = watch::Sender::default();

@@ -59,6 +59,12 @@ impl Store {
         self.texts(sql!("SELECT uri FROM objects WHERE snapshot_uid = $1", uuid)).await
     }
 
+    pub async fn runtimes_of(&self, uuid: &str) -> Result<Vec<String>, Error> {
+        let text = "SELECT runsc FROM snapshots WHERE uid = $1 AND runsc IS NOT NULL \
+            UNION ALL SELECT guest FROM snapshots WHERE uid = $1 AND guest IS NOT NULL";
+        self.texts(sql!(text, uuid)).await
+    }
+
     pub async fn count_snapshots_needing(&self, runtime: &str) -> Result<i64, Error> {
         self.integer(sql!("SELECT COUNT(*) FROM snapshots WHERE runsc = $1 OR guest = $1", runtime)).await
     }

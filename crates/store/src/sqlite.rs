@@ -1,5 +1,6 @@
 //! The database of one process.
 
+use std::fs::File;
 use std::path::Path;
 
 use futures::TryStreamExt;
@@ -7,7 +8,7 @@ use sqlx::query::Query;
 use sqlx::sqlite::{
     SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous,
 };
-use sqlx::{AssertSqlSafe, SqlitePool};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqlitePool};
 
 use crate::sql::{Reader, Row, Statement, Value};
 use crate::{Error, schema};
@@ -68,6 +69,16 @@ impl Sqlite {
         transaction.commit().await?;
         Ok(returned)
     }
+}
+
+pub async fn copy_file(from: &Path, to: &Path) -> Result<(), Error> {
+    // SQLite makes no file for a connection that may not make its own.
+    let to = std::path::absolute(to)
+        .and_then(|to| File::options().append(true).create(true).open(&to).map(|_| to));
+    let to = to.map_err(|error| Error::Database(error.into()))?;
+    let mut source = SqliteConnectOptions::new().filename(from).read_only(true).connect().await?;
+    sqlx::query("VACUUM INTO $1").bind(to.to_string_lossy()).execute(&mut source).await?;
+    Ok(source.close().await?)
 }
 
 pub fn query(statement: &Statement) -> Query<'static, sqlx::Sqlite, SqliteArguments> {

@@ -66,6 +66,10 @@ def remove(data_dir):
     return not left
 
 
+def cgroups_of(pid):
+    return _read(Path(f"/proc/{pid}/cgroup"))
+
+
 def _works_in(data_dir, command_line):
     """Whether it is `runsc`, or the process that serves a restore."""
     return any(f"{data_dir}/{part}" in command_line for part in ("runtimes", "cache"))

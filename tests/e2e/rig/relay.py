@@ -5,6 +5,9 @@ import select
 import socket
 import socketserver
 import threading
+import time
+
+DELAY = 0.2
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -20,7 +23,10 @@ class Relay(socketserver.ThreadingTCPServer):
 
     @contextlib.contextmanager
     def faulty(self, fault):
-        """`cut` closes every connection that is used. `mute` passes requests on and holds their replies."""
+        """`cut` closes every connection that is used. `mute` passes requests on and holds their replies.
+
+        `slow` holds up each piece of a request or a reply.
+        """
         self.fault = fault
         try:
             yield
@@ -45,4 +51,5 @@ class Connection(socketserver.BaseRequestHandler):
                     elif relay.fault == "cut" or not (data := source.recv(1 << 20)):
                         return
                     else:
+                        time.sleep(DELAY if relay.fault == "slow" else 0)
                         (client if source is origin else origin).sendall(data)

@@ -81,5 +81,8 @@ class Bucket:
         """Objects are stored, but the server is not told so."""
         return self._relay.faulty("mute")
 
+    def slowness(self):
+        return self._relay.faulty("slow")
+
     def close(self):
         self._relay.close()

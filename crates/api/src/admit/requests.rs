@@ -183,6 +183,7 @@ rules! {
 
     hibernal::RotateSnapshotKeyRequest,
     hibernal::ListRuntimesRequest,
+    hibernal::CheckStorageRequest,
     hibernal::SignInRequest,
     hibernal::ListSigningKeysRequest,
     hibernal::ImportImageRequest => |_request, _| {

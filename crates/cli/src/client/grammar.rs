@@ -91,6 +91,8 @@ pub enum Command {
     /// Replace the master key or a signing key
     #[command(subcommand)]
     Rotate(Rotate),
+    /// Read back all stored data, and name what is missing or damaged
+    Check,
     /// Manage the keys that sign actors' JWTs, one step at a time
     Admin(signing::AdminArgs),
     /// Print a link that signs a browser in to the web console, and open it

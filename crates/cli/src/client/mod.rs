@@ -200,6 +200,7 @@ async fn dispatch(command: Command, options: &Options, output: Output) -> Result
         Command::Proxy(OnActor::Actor(args)) => proxy::serve(&connect().await?, args).await,
         Command::Drain(Drain::Worker(args)) => worker::drain(&connect().await?, args, output).await,
         Command::Import(Import::Image(args)) => import::command(&connect().await?, args, output).await,
+        Command::Check => upkeep::check(&connect().await?, output).await,
         Command::Rotate(Rotate::Key) => upkeep::rotate_key(&connect().await?, output).await,
         Command::Rotate(Rotate::JwtKey) => signing::rotate(&connect().await?, KeyPool::Jwt, output).await,
         Command::Rotate(Rotate::ActorCa) => {

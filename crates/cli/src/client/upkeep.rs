@@ -1,7 +1,9 @@
-//! The operator's verbs: kept runtimes and the snapshot key.
+//! The operator's verbs: kept runtimes, the snapshot key, and checking what is stored.
 
-use anyhow::Result;
-use hibernal_api::hibernal::Runtime;
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use hibernal_api::hibernal::{Damage, Runtime};
 
 use super::output::note;
 use super::{Connection, Output, tables};
@@ -24,6 +26,29 @@ pub async fn delete_runtime(api: &Connection, name: &str, output: Output) -> Res
     if runtime.snapshots > 0 {
         note(format_args!("Snapshots that will now restore without their memory: {}.", runtime.snapshots));
     }
+    Ok(())
+}
+
+pub async fn check(api: &Connection, output: Output) -> Result<()> {
+    let reply = api.check_storage().await?;
+    let row = |it: &Damage| {
+        let generation = if it.generation > 0 { it.generation.to_string() } else { "-".into() };
+        vec![it.kind.clone(), it.atespace.clone(), it.name.clone(), generation, it.problem.clone()]
+    };
+    output.print(&reply, || match reply.damage[..] {
+        [] => format!("{} records checked: all that they need is whole\n", reply.checked),
+        _ => tables::render(
+            &["KIND", "ATESPACE", "NAME", "GENERATION", "PROBLEM"],
+            reply.damage.iter().map(row),
+        ),
+    })?;
+    let affected: HashSet<_> = reply.damage.iter().map(|it| (&it.kind, &it.atespace, &it.name)).collect();
+    ensure!(
+        affected.is_empty(),
+        "{} of {} records need data that is missing or damaged",
+        affected.len(),
+        reply.checked
+    );
     Ok(())
 }
 

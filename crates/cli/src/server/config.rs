@@ -65,6 +65,7 @@ pub fn control_config(
     Ok(hibernal_control::Config {
         storage,
         allowed_storage: options.allow_storage.clone(),
+        backup_lock: None,
         key_file: options.key_file.clone().unwrap_or_else(|| credentials.key_file()),
         gates: options.preview.clone().unwrap_or_default(),
         worker_labels: Default::default(),

@@ -8,11 +8,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use rustix::fs::FallocateFlags;
+use rustix::process::{getegid, geteuid};
 
 use crate::client::config::{ClientConfig, FILE_NAME};
 
 pub const DATABASE_FILE: &str = "hibernal.db";
+pub const BACKUP_LOCK_FILE: &str = "backup.lock";
 const LOCK_FILE: &str = "lock";
+/// How `tempfile` begins its names.
+const TEMPORARY: &str = ".tmp";
+/// SQLite starts its log again at 4 MiB, for as long as the database itself has room to grow.
+const LOG_RESERVE_BYTES: u64 = 32 << 20;
 const UNSAFE_IN_URL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#');
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,6 +28,17 @@ pub enum Readers {
     /// The user who ran `sudo`.
     Operator,
     Anyone,
+}
+
+impl Readers {
+    fn admit_to(self, file: &File) -> io::Result<()> {
+        let id = |variable, own| {
+            let operator = std::env::var(variable).ok().filter(|_| self == Self::Operator);
+            operator.and_then(|id| id.parse().ok()).or(Some(own))
+        };
+        fchown(file, id("SUDO_UID", geteuid().as_raw()), id("SUDO_GID", getegid().as_raw()))?;
+        file.set_permissions(Permissions::from_mode(if self == Self::Anyone { 0o644 } else { 0o600 }))
+    }
 }
 
 pub struct DataDir {
@@ -41,7 +59,33 @@ impl DataDir {
         }
         let dir = Self { path, _lock: lock };
         dir.withdraw();
+        dir.remove_half_written();
         Ok(dir)
+    }
+
+    /// What a killed process left, which may hold keys.
+    fn remove_half_written(&self) {
+        for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            if name.len() == TEMPORARY.len() + 6 && name.as_bytes().starts_with(TEMPORARY.as_bytes()) {
+                let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+            }
+        }
+    }
+
+    /// A directory that is root's alone.
+    pub fn scratch(&self) -> io::Result<tempfile::TempDir> {
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir_in(&self.path)
+    }
+
+    /// Sets room aside for the log of the open database, so that on a full disk operations can still be
+    /// undone, and actors deleted.
+    pub fn reserve_for_database(&self) {
+        let log = File::options().write(true).open(self.path.join(format!("{DATABASE_FILE}-wal")));
+        let reserve = |log| Ok(rustix::fs::fallocate(log, FallocateFlags::KEEP_SIZE, 0, LOG_RESERVE_BYTES)?);
+        if let Err(error) = log.and_then(reserve) {
+            tracing::warn!("cannot set room aside for the database, which a full disk will stop: {error}");
+        }
     }
 
     /// It holds templates' environments, so it is made here, closed to others, before SQLite opens it.
@@ -62,12 +106,7 @@ impl DataDir {
         let write = || -> io::Result<()> {
             let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
             file.write_all(contents.as_bytes())?;
-            let id = |variable| std::env::var(variable).ok()?.parse().ok();
-            match readers {
-                Readers::Root => {}
-                Readers::Operator => fchown(&file, id("SUDO_UID"), id("SUDO_GID"))?,
-                Readers::Anyone => file.as_file().set_permissions(Permissions::from_mode(0o644))?,
-            }
+            readers.admit_to(file.as_file())?;
             file.as_file().sync_all()?;
             file.persist(&path)?;
             File::open(&self.path)?.sync_all()
@@ -85,11 +124,15 @@ impl DataDir {
     ) -> Result<String> {
         let path = self.path.join(name);
         let contents = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => make()?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let contents = make()?;
+                return self.write(name, &contents, readers).map(|_| contents);
+            }
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        // Written each time, since the operator may be another user now.
-        self.write(name, &contents, readers)?;
+        // The operator may be another user now. It is not written again, since the disk may be full.
+        let admitted = File::open(&path).and_then(|file| readers.admit_to(&file));
+        admitted.with_context(|| format!("cannot set who may read {}", path.display()))?;
         Ok(contents)
     }
 
@@ -109,6 +152,10 @@ impl DataDir {
     }
 }
 
-fn private_file(path: &Path) -> io::Result<File> {
+pub fn sync_file_system(of: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(File::open(of)?)?)
+}
+
+pub fn private_file(path: &Path) -> io::Result<File> {
     File::options().create(true).append(true).mode(0o600).open(path)
 }

@@ -1,6 +1,7 @@
 //! The server's commands.
 
 mod asset;
+mod backup;
 mod config;
 mod container;
 mod control;
@@ -21,11 +22,13 @@ mod options;
 mod pod_snapshots;
 mod process;
 mod relay;
+mod restore;
 mod router;
 mod runsc;
 mod scrape;
 mod security;
 mod tls;
+mod transfer;
 mod up;
 
 use std::ffi::OsString;
@@ -41,6 +44,10 @@ use crate::client::Output;
 pub enum Command {
     /// Run the control plane, a node and the gateway on this machine
     Up(Box<options::UpOptions>),
+    /// Copy this machine's installation, running or not, to a directory
+    Backup(backup::BackupOptions),
+    /// Make a new installation from a backup
+    Restore(restore::RestoreOptions),
     /// Make the credentials that a cluster's control replicas share
     Init(init::InitOptions),
     /// Run one replica of a cluster's control plane
@@ -66,6 +73,8 @@ pub enum Command {
 pub fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::Up(options) => up::run(*options),
+        Command::Backup(options) => backup::run(options),
+        Command::Restore(options) => restore::run(options),
         Command::Init(options) => init::run(options),
         Command::Control(options) => control::run(*options),
         Command::Migrate(options) => migrate::run(options),

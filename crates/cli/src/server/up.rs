@@ -22,7 +22,7 @@ use super::config::{
     ingress_config, node_config,
 };
 use super::credentials::Credentials;
-use super::data_dir::DataDir;
+use super::data_dir::{BACKUP_LOCK_FILE, DataDir};
 use super::front_ends::{FrontEnds, channel_to};
 use super::options::UpOptions;
 use super::process::{self, Signals, bind, for_tokio};
@@ -58,11 +58,13 @@ pub fn run(options: UpOptions) -> Result<()> {
         let reached_at =
             format!("{}://{}", gateway_scheme(&options.tls, gateway.address), gateway.address).parse()?;
         let mut config = control_config(&options.control, &options.tls, &credentials, storage, reached_at)?;
+        config.backup_lock = Some(dir.path.join(BACKUP_LOCK_FILE));
         config.worker_labels = options.node.worker_label.iter().cloned().collect();
 
         let control_ports = gateway.ports()?.into_iter().chain([api.local_addr()?.port()]).collect();
         let egress = Egress::start(egress_config(&options.node, control_ports)?)?;
         let store = Store::open(&dir.database()?).await.context("cannot open the database")?;
+        dir.reserve_for_database();
         let node = node_config(&options.node, &options.requests, &dir, runtime, egress.clone());
         let node = LocalNode::start(node).await?;
         let served = async {

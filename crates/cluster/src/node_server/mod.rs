@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use hibernal_api::lease::Lease;
-use hibernal_api::node::{ActorId, Node};
+use hibernal_api::node::{ActorId, Node, Stored};
 use hibernal_telemetry::traces;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
@@ -163,6 +163,11 @@ impl Server {
             About::Trust(it) => node.trust(it.names).await?,
             About::Runtimes(()) => answer.runtimes = node.runtimes().await?,
             About::RetireRuntime(name) => node.retire_runtime(&name).await?,
+            About::CheckSnapshot(it) => {
+                answer.verdicts = node.check(Stored::Snapshot(needed(it.snapshot)?, it.objects)).await?
+            }
+            About::CheckImage(reference) => answer.verdicts = node.check(Stored::Image(reference)).await?,
+            About::CheckRuntime(name) => answer.verdicts = node.check(Stored::Runtime(name)).await?,
             About::Tell(event) => node.tell(actor()?, &event).await?,
             About::HangUp(id) => self.visits.lock().get(&id).into_iter().for_each(CancellationToken::cancel),
             _ => return Err(malformed()),

@@ -134,6 +134,7 @@ needs! {
     hibernal::ImportImageRequest,
     hibernal::RotateSnapshotKeyRequest,
     hibernal::RetireRuntimeRequest,
+    hibernal::CheckStorageRequest,
     hibernal::SetQuotaRequest,
     hibernal::CreateJoinTokenRequest,
     hibernal::DeleteMemberRequest,

@@ -85,6 +85,9 @@ serve! {
     retire_runtime(RetireRuntimeRequest) -> Runtime {
         control.retire_runtime(request.name).await
     }
+    check_storage(CheckStorageRequest) -> BoxStream<CheckStorageResponse> {
+        control.check_storage().await
+    }
 
     create_secret(CreateSecretRequest) -> Secret {
         control.create_secret(given(request.secret), &request.value).await

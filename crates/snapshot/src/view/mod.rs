@@ -61,7 +61,7 @@ impl Snapshot {
         }
         let Some(staged) = self.stage(MEMORY).await? else { return Ok(None) };
         blocking(move || {
-            let index = tempfile::tempdir_in(&staged.vault.scratch)?;
+            let index = tempfile::tempdir_in(staged.vault.scratch()?)?;
             tree::unpack(&mut Index(staged.listing()?), File::open(&index)?.as_fd(), Target::Empty)?;
             server.arg(index.path());
             let root = mount(server, &staged)

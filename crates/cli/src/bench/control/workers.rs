@@ -10,7 +10,7 @@ use hibernal_api::cluster::{NodeDialer, Registration, Registry};
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{
     ActorId, CaptureRequest, Captured, Chore, Glance, Instance, Introduction, Load, Node, OnProgress,
-    SnapshotRef, Stop, Template, Visit, WakeError, WakeRequest,
+    SnapshotRef, Stop, Stored, Template, Verdicts, Visit, WakeError, WakeRequest,
 };
 use hibernal_api::volumes::VolumeHost;
 use hibernal_api::{ate, hibernal};
@@ -264,6 +264,10 @@ impl Node for Worker {
     }
 
     async fn retire_runtime(&self, _: &str) -> Result<()> {
+        not_simulated()
+    }
+
+    async fn check(&self, _: Stored) -> Result<Verdicts> {
         not_simulated()
     }
 

@@ -65,6 +65,21 @@ impl Connection {
         Ok(reply.context("cannot rotate the snapshot key")?.into_inner())
     }
 
+    /// All the replies as one.
+    pub async fn check_storage(&self) -> Result<hibernal::CheckStorageResponse> {
+        let gather = async {
+            let mut replies =
+                self.hibernal().check_storage(hibernal::CheckStorageRequest {}).await?.into_inner();
+            let mut all = hibernal::CheckStorageResponse::default();
+            while let Some(reply) = replies.message().await? {
+                all.checked += reply.checked;
+                all.damage.extend(reply.damage);
+            }
+            Ok::<_, tonic::Status>(all)
+        };
+        gather.await.context("cannot finish the check")
+    }
+
     pub async fn runtimes(&self) -> Result<hibernal::ListRuntimesResponse> {
         let reply = self.hibernal().list_runtimes(hibernal::ListRuntimesRequest {}).await;
         Ok(reply.context("cannot list runtimes")?.into_inner())
