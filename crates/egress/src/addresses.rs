@@ -11,10 +11,11 @@ use hibernal_proxy::{Refusal, Socket};
 use ipnet::IpNet;
 use parking_lot::RwLock;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 
-use crate::exit::{State, forbidden};
+use crate::descriptors;
+use crate::exit::{MOST_LINKS, State, forbidden};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_TRIED: usize = 3;
@@ -115,11 +116,12 @@ impl State {
     pub async fn connect(&self, addresses: &[Address], port: u16) -> Result<Socket, Refusal> {
         let crowded = |_| Refusal::unavailable("the actor has too many connections open");
         let slot = self.links.clone().try_acquire_owned().map_err(crowded)?;
+        let held = MOST_LINKS - self.links.available_permits();
         let (mut refusal, mut tried) = (Refusal::unavailable("it has no address"), 0);
         for address in addresses {
             match self.egress.addresses.check(*address, port) {
                 Err(forbidden) if tried == 0 => refusal = forbidden,
-                Ok(()) if tried < MOST_TRIED => match dial((address.ip, port).into()).await {
+                Ok(()) if tried < MOST_TRIED => match dial((address.ip, port).into(), held).await {
                     Ok(stream) => return Ok(Socket::behind(stream, self.gate.clone(), slot)),
                     Err(error) => {
                         (refusal, tried) =
@@ -133,8 +135,10 @@ impl State {
     }
 }
 
-async fn dial(address: SocketAddr) -> io::Result<TcpStream> {
-    let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+async fn dial(address: SocketAddr, held: usize) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    descriptors::check(&socket, held).map_err(|refusal| io::Error::other(refusal.reason))?;
+    let stream = timeout(CONNECT_TIMEOUT, socket.connect(address)).await??;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
     Ok(stream)

@@ -10,7 +10,7 @@ use std::time::Duration;
 use hibernal_api::egress::Protocol;
 use hibernal_proxy::{Socket, read_ahead};
 use rustls::server::{Accepted, Acceptor};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
@@ -141,7 +141,7 @@ fn hand_over<F: Future<Output = io::Result<()>> + 'static>(
 }
 
 /// `read` keeps every byte, for a passthrough to send on.
-async fn read_hello(client: &mut Socket, read: &mut Vec<u8>) -> io::Result<Box<Accepted>> {
+async fn read_hello(client: &mut (impl AsyncRead + Unpin), read: &mut Vec<u8>) -> io::Result<Box<Accepted>> {
     let (mut acceptor, mut fed) = (Box::new(Acceptor::default()), 0);
     loop {
         while fed < read.len() {
@@ -151,7 +151,9 @@ async fn read_hello(client: &mut Socket, read: &mut Vec<u8>) -> io::Result<Box<A
             return Ok(Box::new(hello));
         }
         read.reserve(READ_SIZE);
-        if read.len() > LONGEST_HELLO || client.read_buf(read).await? == 0 {
+        // Between two calls of `accept`, rustls takes little more than one record.
+        let mut piece = (&mut *client).take(READ_SIZE.min(LONGEST_HELLO.saturating_sub(read.len())) as u64);
+        if piece.read_buf(read).await? == 0 {
             return Err(io::ErrorKind::InvalidData.into());
         }
     }
@@ -186,3 +188,6 @@ async fn pass(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod fuzz;

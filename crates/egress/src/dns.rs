@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
-use crate::audit::quoted;
+use crate::audit::{Audit, quoted};
 use crate::exit::{State, forbidden};
 use crate::policy::host_name;
 
@@ -55,6 +55,14 @@ pub async fn serve_stream(exit: &State, mut client: Socket) -> io::Result<()> {
 }
 
 async fn answer(exit: &State, query: &[u8]) -> Option<Vec<u8>> {
+    reply_to(query, &exit.audit, async |name| addresses(exit, name).await).await
+}
+
+async fn reply_to(
+    query: &[u8],
+    audit: &Audit,
+    look_up: impl AsyncFnOnce(&str) -> Result<Vec<Ipv4Addr>, Refusal>,
+) -> Option<Vec<u8>> {
     let query = Message::from_vec(query).ok().filter(|it| it.metadata.message_type == MessageType::Query)?;
     let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
     reply.metadata.recursion_desired = query.metadata.recursion_desired;
@@ -67,9 +75,9 @@ async fn answer(exit: &State, query: &[u8]) -> Option<Vec<u8>> {
 
     let name = question.name.to_ascii();
     let what = format!("dns {}", quoted(name.trim_end_matches('.')));
-    match addresses(exit, &name).await {
+    match look_up(&name).await {
         Ok(addresses) => {
-            exit.audit.allow(what);
+            audit.allow(what);
             let record = |address| {
                 Record::from_rdata(question.name.clone(), TTL_SECONDS, RData::A(Ipv4Addr::into(address)))
             };
@@ -78,7 +86,7 @@ async fn answer(exit: &State, query: &[u8]) -> Option<Vec<u8>> {
             );
         }
         Err(refusal) => {
-            exit.audit.deny(what, &refusal);
+            audit.deny(what, &refusal);
             let is_final = refusal.status == StatusCode::FORBIDDEN;
             reply.metadata.response_code =
                 if is_final { ResponseCode::NXDomain } else { ResponseCode::ServFail };
@@ -104,3 +112,6 @@ async fn addresses(exit: &State, name: &str) -> Result<Vec<Ipv4Addr>, Refusal> {
         _ => Ok(open.into_iter().take(MOST_ANSWERS).collect()),
     }
 }
+
+#[cfg(test)]
+mod fuzz;

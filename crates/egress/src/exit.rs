@@ -18,12 +18,12 @@ use tonic::{Code, Status};
 
 use crate::audit::Audit;
 use crate::policy::{Injection, Policy};
-use crate::{Egress, connection, dns};
+use crate::{Egress, connection, descriptors, dns};
 
 /// More wait in the listener's queue.
 const MOST_CONNECTIONS: usize = 1024;
 /// To origins, idle ones too. One HTTP/2 connection can need many.
-const MOST_LINKS: usize = 2 * MOST_CONNECTIONS;
+pub(crate) const MOST_LINKS: usize = 2 * MOST_CONNECTIONS;
 /// Each takes a thread for as long as the name's servers like.
 const MOST_LOOKUPS: usize = 8;
 const MOST_CREDENTIALS: usize = 256;
@@ -124,6 +124,10 @@ async fn listen(state: &Arc<State>, mut sockets: Sockets) -> io::Result<()> {
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let (stream, exit) = (acceptor.next().await, state.clone());
+            if let Err(refusal) = descriptors::check(&stream, MOST_CONNECTIONS - slots.available_permits()) {
+                state.audit.deny("tcp", &refusal);
+                continue;
+            }
             state.egress.relays.spawn(async move |_| {
                 exit.gate.unless_cut(connection::serve(&exit, stream, slot, resolver)).await
             });

@@ -7,6 +7,7 @@
 mod addresses;
 mod audit;
 mod connection;
+mod descriptors;
 mod dns;
 mod exit;
 mod gateway;

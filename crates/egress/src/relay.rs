@@ -1,13 +1,15 @@
 //! Passing bytes between two sockets. Small messages are copied, and bulk stays in the kernel.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use hibernal_proxy::Socket;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
+
+use crate::descriptors;
 
 const COPY_SIZE: usize = 16 << 10;
 const PIPE_SIZE: usize = 256 << 10;
@@ -24,9 +26,11 @@ async fn one_way(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()
     let mut buffer = Vec::with_capacity(COPY_SIZE);
     while from.read_buf(&mut buffer).await? > 0 {
         to.write_all(&buffer).await?;
-        if buffer.len() >= COPY_SIZE {
+        if buffer.len() >= COPY_SIZE
+            && let Some(pipe) = spare_pipe()
+        {
             drop(buffer);
-            through_pipe(from.as_ref(), to.as_ref()).await?;
+            through_pipe(from.as_ref(), pipe, to.as_ref()).await?;
             break;
         }
         buffer.clear();
@@ -34,8 +38,17 @@ async fn one_way(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()
     to.shutdown().await
 }
 
-async fn through_pipe(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
-    let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+/// Copying is slower, but needs no descriptors.
+fn spare_pipe() -> Option<(OwnedFd, OwnedFd)> {
+    let pipe = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+    (!descriptors::are_scarce(&pipe.1)).then_some(pipe)
+}
+
+async fn through_pipe(
+    from: &TcpStream,
+    (outlet, inlet): (OwnedFd, OwnedFd),
+    to: &TcpStream,
+) -> io::Result<()> {
     // A smaller one is only slower.
     let _ = fcntl_setpipe_size(&inlet, PIPE_SIZE);
     let transfer = |from: BorrowedFd<'_>, to: BorrowedFd<'_>, most| {

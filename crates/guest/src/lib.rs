@@ -13,6 +13,7 @@ mod protocol;
 pub mod reseed;
 pub mod service;
 pub mod sync;
+pub mod text;
 pub mod threads;
 pub mod user;
 

@@ -74,3 +74,6 @@ impl Mouth {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod fuzz;

@@ -1,6 +1,6 @@
 //! Resolving an image's `USER`. A static binary cannot use the C library's look-ups.
 
-use std::fs;
+use crate::text;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct User {
@@ -19,7 +19,7 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn read() -> Self {
-        let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        let table = |path| text::read(path).unwrap_or_default();
         Self { passwd: table("/etc/passwd"), group: table("/etc/group") }
     }
 

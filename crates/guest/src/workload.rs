@@ -62,7 +62,7 @@ fn replace(path: &Path, contents: &str) -> io::Result<()> {
 }
 
 fn add_once(path: &str, addition: &str) -> io::Result<()> {
-    let (text, addition) = (fs::read_to_string(path)?, fs::read_to_string(addition)?);
+    let (text, addition) = (hibernal_guest::text::read(path)?, fs::read_to_string(addition)?);
     if text.contains(&addition) {
         Ok(())
     } else {

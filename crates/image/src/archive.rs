@@ -37,6 +37,7 @@ pub enum Kind {
     Device,
 }
 
+#[derive(Clone)]
 pub struct Extent {
     pub offset: u64,
     pub length: u64,
@@ -133,6 +134,7 @@ impl<R: BufRead> Reader<R> {
             0 if name.ends_with(b"/") => Kind::Directory,
             0 | b'0' | b'7' | b'S' => self.file(header, records, field("size", &fields.size)?)?,
             b'1' => Kind::HardLink(clean(as_path(target))?),
+            b'2' if target.is_empty() => return Err(malformed("a symlink has no target")),
             b'2' => Kind::Symlink(as_path(target).into()),
             b'3' | b'4' => Kind::Device,
             b'5' => Kind::Directory,

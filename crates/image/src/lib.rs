@@ -18,6 +18,7 @@ mod outline;
 mod pull;
 mod reference;
 mod registry;
+mod room;
 mod shared;
 mod staging;
 mod stream;

@@ -52,8 +52,8 @@ impl Staging {
         Ok(Self {
             cache: cache.clone(),
             source,
+            budget: Budget::new(directory.path()),
             directory,
-            budget: Budget::default(),
             wanted: Mutex::default(),
         })
     }

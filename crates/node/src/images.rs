@@ -56,6 +56,9 @@ fn status(error: Error) -> Status {
         Error::Denied(message) => Status::failed_precondition(message),
         Error::Invalid(message) => Status::invalid_argument(message),
         Error::Unavailable(message) | Error::Storage(message) => Status::unavailable(message),
+        Error::Io(_, ref cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
+            Status::resource_exhausted(error.to_string())
+        }
         Error::Io(..) => Status::internal(error.to_string()),
     }
 }

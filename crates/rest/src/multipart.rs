@@ -67,7 +67,8 @@ impl<'a> Multipart<'a> {
     async fn head(&mut self) -> Result<Option<String>> {
         while !self.buffer.starts_with(b"--") {
             let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
-            let parsed = httparse::parse_headers(self.buffer.get(2..).unwrap_or_default(), &mut headers);
+            let head = self.buffer.get(2..self.buffer.len().min(MAX_HEAD_BYTES)).unwrap_or_default();
+            let parsed = httparse::parse_headers(head, &mut headers);
             match parsed.map_err(|_| malformed("has a part with bad headers"))? {
                 httparse::Status::Complete((length, headers)) => {
                     let found = headers.iter().find(|it| it.name.eq_ignore_ascii_case("content-disposition"));
@@ -75,7 +76,7 @@ impl<'a> Multipart<'a> {
                     self.buffer.advance(2 + length);
                     return Ok(Some(disposition));
                 }
-                _ if self.buffer.len() > MAX_HEAD_BYTES => {
+                _ if self.buffer.len() >= MAX_HEAD_BYTES => {
                     return Err(malformed("has a part whose head is too long"));
                 }
                 _ => self.fill().await?,
@@ -127,6 +128,9 @@ fn malformed(problem: &str) -> Status {
 }
 
 #[cfg(test)]
+mod fuzz;
+
+#[cfg(test)]
 mod tests {
     use futures::StreamExt;
 
@@ -136,8 +140,8 @@ mod tests {
         --b\r\ncontent-disposition: form-data; filename=\"/a;name=%22\\\\\"; name=\"file\"\r\n\r\n\r\n--a\r\n-\r\n\
         --b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"empty\"\r\n\r\n\r\n--b--";
 
-    async fn files(form: &'static str, piece: usize) -> Result<Vec<(String, String)>> {
-        let body = stream::iter(form.as_bytes().chunks(piece).map(Bytes::from_static).map(Ok)).boxed_local();
+    pub async fn files(form: &[u8], piece: usize) -> Result<Vec<(String, String)>> {
+        let body = stream::iter(form.chunks(piece).map(Bytes::copy_from_slice).map(Ok)).boxed_local();
         let (mut form, mut files) = (Multipart::new("multipart/form-data; boundary=b", body)?, Vec::new());
         while let Some(name) = form.next_file().await? {
             files.push((name, text(&form.contents().try_collect::<Vec<_>>().await?.concat())));
@@ -149,8 +153,8 @@ mod tests {
     async fn a_form_reads_the_same_however_it_is_split_and_fails_wherever_it_is_cut() {
         let expected = [("/a;name=\"\\".into(), "\r\n--a\r\n-".into()), ("empty".into(), String::new())];
         for size in 1..=FORM.len() {
-            assert_eq!(files(FORM, size).await.unwrap(), expected, "{size}");
-            assert!(files(&FORM[..size - 1], 7).await.is_err(), "{size}");
+            assert_eq!(files(FORM.as_bytes(), size).await.unwrap(), expected, "{size}");
+            assert!(files(&FORM.as_bytes()[..size - 1], 7).await.is_err(), "{size}");
         }
     }
 }

@@ -71,8 +71,10 @@ impl Disk {
     }
 
     pub(crate) fn used_bytes(&self) -> io::Result<u64> {
-        let space = rustix::fs::fstatvfs(open_directory(self.mount.as_fd(), ".")?)?;
-        Ok((space.f_blocks - space.f_bfree) * space.f_frsize)
+        let root = open_directory(self.mount.as_fd(), ".")?;
+        let space = rustix::fs::fstatvfs(&root)?;
+        Ok(((space.f_blocks - space.f_bfree) * space.f_frsize)
+            .saturating_sub(crate::headroom::bytes(root.as_fd())))
     }
 
     pub(crate) fn sync(&self) -> io::Result<()> {

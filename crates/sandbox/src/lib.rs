@@ -11,6 +11,7 @@ pub mod doctor;
 mod driver;
 mod guest;
 mod gvisor;
+mod headroom;
 mod host;
 mod microvm;
 mod mounts;

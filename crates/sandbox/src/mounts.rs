@@ -19,7 +19,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::disk::open_directory;
 use crate::network::Side;
-use crate::{Disk, Network, Spec, Tree, VolumeSource};
+use crate::{Disk, Network, Spec, Tree, VolumeSource, headroom};
 
 const PIN: &str = "mounts.ns";
 pub(crate) const OUTER_NETWORK: &str = "outer.ns";
@@ -60,6 +60,8 @@ impl Mounts {
 
             fs::create_dir(dir.join("disk"))?;
             disk.mount_at(&dir.join("disk")).context("mounting the sandbox's disk")?;
+            let top = open_directory(CWD, dir.join("disk"))?;
+            headroom::release(top.as_fd());
             let mut roots = HashMap::new();
             for container in &spec.containers {
                 let root = mount_root(dir, &container.name, &container.layers)
@@ -70,6 +72,7 @@ impl Mounts {
                 mount_volume(&volume_path(dir, name, source), source)
                     .with_context(|| format!("mounting volume {name:?}"))?;
             }
+            headroom::take(top.as_fd()).context("setting headroom aside on the sandbox's disk")?;
             Ok((Self { namespace, disk, roots }, inner, outer))
         })?;
         pin(&made.0.namespace, &dir.join(PIN))?;

@@ -134,8 +134,17 @@ impl Manifest {
     pub(crate) fn unseal(mut object: Vec<u8>, key: &Secret, uri: &str) -> Result<Self, Error> {
         let cipher = Cipher::new(MAGIC, key);
         cipher.check_header(&object, uri)?;
-        Self::decode(cipher.open(0, &mut object[HEADER_BYTES..], uri)?)
-            .map_err(|_| Error::Damaged { uri: uri.into(), how: "it does not parse" })
+        let decoded = Self::decode(cipher.open(0, &mut object[HEADER_BYTES..], uri)?).ok();
+        decoded
+            .filter(Self::is_coherent)
+            .ok_or_else(|| Error::Damaged { uri: uri.into(), how: "it does not parse" })
+    }
+
+    /// Whether its places and offsets can be used unchecked.
+    fn is_coherent(&self) -> bool {
+        let is_used = |place: &u32| self.packs.get(*place as usize).is_some_and(|pack| !pack.uri.is_empty());
+        self.trees.values().flat_map(|tree| &tree.packs).all(is_used)
+            && self.used_packs().all(PackRef::is_coherent)
     }
 }
 
@@ -155,3 +164,6 @@ impl PackRef {
 fn secret(bytes: &[u8]) -> Secret {
     Secret(bytes.try_into().unwrap_or_default())
 }
+
+#[cfg(test)]
+mod fuzz;

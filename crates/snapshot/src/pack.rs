@@ -112,6 +112,10 @@ impl PackWriter {
 }
 
 impl PackRef {
+    pub(crate) fn is_coherent(&self) -> bool {
+        (HEADER_BYTES as u64..self.size).contains(&self.table_offset) && self.plain_bytes <= 2 * MOST_BYTES
+    }
+
     pub(crate) fn check(&self, object: &[u8]) -> Result<(), Error> {
         self.check_size(object.len() as u64)?;
         if blake3::hash(object).as_bytes()[..] == self.blake3 {

@@ -137,6 +137,12 @@ impl Packs<'_> {
     ) -> io::Result<()> {
         let mut end = 0;
         while let Some(run) = Run::read(runs)? {
+            if run.file_offset < end || run.file_offset.saturating_add(run.length.into()) > size {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    "a run is out of order, or outside its file",
+                ));
+            }
             if run.file_offset != end {
                 file.seek(SeekFrom::Start(run.file_offset))?;
             }
@@ -184,3 +190,6 @@ impl tree::Source for Contents<'_> {
         self.stamps.as_mut().map_or(Ok(()), |stamps| stamps.end_file(&rustix::fs::fstat(file)?))
     }
 }
+
+#[cfg(test)]
+mod fuzz;

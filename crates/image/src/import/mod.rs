@@ -156,6 +156,8 @@ fn receive(archive: impl Read, staging: &Staging, queue: &Queue) -> io::Result<M
 
 /// Returns the file's digest, and whether it begins as a layer does.
 fn store(contents: &mut impl BufRead, size: u64, staging: &Staging) -> io::Result<(Digest, bool)> {
+    let room = &staging.budget.room;
+    room.ask(size)?;
     let file = File::create(staging.scratch_file())?;
     let mut writer = EagerWriter::new(&file, 0);
     let mut hasher = Hasher::default();
@@ -163,6 +165,7 @@ fn store(contents: &mut impl BufRead, size: u64, staging: &Staging) -> io::Resul
     for_each_chunk(contents, size, |chunk| {
         head.extend(chunk.iter().take(512 - head.len()));
         hasher.update(chunk);
+        room.ask(chunk.len() as u64)?;
         writer.write(chunk)
     })?;
     let digest = hasher.digest();

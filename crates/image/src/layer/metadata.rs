@@ -14,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 
-use crate::archive::Metadata;
+use crate::{archive::Metadata, error::malformed};
 
 /// Linux's limit on a list of attribute names, and on one value.
 const XATTR_BYTES: usize = 64 << 10;
@@ -59,6 +59,13 @@ impl Metadata {
         for (name, value) in self.xattrs.iter().filter(|(name, _)| is_allowed(name)) {
             match fs::fsetxattr(&file, name, value, XattrFlags::empty()) {
                 Ok(()) | Err(Errno::NOTSUP) => {}
+                // ext4 says that it is full when a file's attributes pass one block.
+                Err(error @ (Errno::NOSPC | Errno::RANGE | Errno::PERM | Errno::ACCESS)) => {
+                    return Err(malformed(format!(
+                        "it cannot have the attribute {:.100}: {error}",
+                        format!("{name:?}")
+                    )));
+                }
                 Err(error) => return Err(error.into()),
             }
         }

@@ -5,6 +5,7 @@
 //! rare layer that guessed wrong is unpacked again on top of its own lower layers.
 
 mod compose;
+mod holes;
 mod metadata;
 mod stack;
 mod tree;

@@ -117,7 +117,7 @@ impl Stack {
         let mut resolved = PathBuf::new();
         // The layers that merge at the root, and at each part of `resolved`.
         let mut levels = vec![self.visible()?];
-        let mut hops = 0;
+        let (mut hops, mut parts) = (0, 0);
         while let Some(name) = pending.pop() {
             if name == "/" {
                 resolved.clear();
@@ -136,6 +136,13 @@ impl Stack {
                     }
                     Node::Symlink { target, .. } => {
                         hops += 1;
+                        parts += target.iter().count();
+                        if parts > limits::SYMLINK_PARTS {
+                            let limit = limits::SYMLINK_PARTS;
+                            return Err(malformed(format!(
+                                "its symlinks are over the limit of {limit} parts"
+                            )));
+                        }
                         resolved.pop();
                         pending.extend(target.iter().rev().map(Into::into));
                     }

@@ -23,7 +23,7 @@ use rustix::{
 };
 
 use super::{
-    Guess, Notes,
+    Guess, Notes, holes,
     stack::{Node, Reached, Stack, hide_whiteouts, make_opaque},
 };
 use crate::{
@@ -231,15 +231,20 @@ impl<'a> Tree<'a> {
         contents: &mut impl BufRead,
     ) -> io::Result<()> {
         self.budget.spend_bytes(size)?;
+        let (room, stored) = (&self.budget.room, extents.iter().map(|extent| extent.length).sum());
+        room.ask(stored)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mode = metadata.mode & self.fresh.st_mode & 0o777;
         let create = || fs::openat(&place.parent, place.name, flags, Mode::from_raw_mode(mode));
         let file = File::from(self.replace(place, create)?);
         for extent in extents {
             let mut writer = EagerWriter::new(&file, extent.offset);
-            for_each_chunk(contents, extent.length, |chunk| writer.write(chunk))?;
+            for_each_chunk(contents, extent.length, |chunk| {
+                room.ask(chunk.len() as u64)?;
+                writer.write(chunk)
+            })?;
         }
-        if extents.iter().map(|extent| extent.length).sum::<u64>() < size {
+        if stored < size {
             file.set_len(size)?;
         }
         if (mode, self.fresh.st_uid, self.fresh.st_gid) == (metadata.mode, metadata.uid, metadata.gid) {
@@ -323,11 +328,12 @@ impl<'a> Tree<'a> {
         } else {
             let file = File::from(self.stack.open_in(layer, path, OFlags::NONBLOCK)?);
             let size = stat.st_size as u64;
-            let kind = match FileType::from_raw_mode(stat.st_mode) {
-                FileType::Fifo => Kind::Fifo,
-                _ => Kind::File { size, extents: vec![Extent { offset: 0, length: size }] },
+            let (kind, extents) = match FileType::from_raw_mode(stat.st_mode) {
+                FileType::Fifo => (Kind::Fifo, Vec::new()),
+                _ => holes::extents(&file)
+                    .map(|extents| (Kind::File { size, extents: extents.clone() }, extents))?,
             };
-            self.add(&entry(kind, Metadata::read(&file)?), &mut BufReader::new(file))?;
+            self.add(&entry(kind, Metadata::read(&file)?), &mut BufReader::new(holes::skip(&file, extents)))?;
         }
         if stat.st_nlink == 1 {
             return Ok(());

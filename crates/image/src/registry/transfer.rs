@@ -16,6 +16,7 @@ use crate::{
     digest::{Digest, Hasher},
     error::{Blame, Error, Result},
     limits,
+    room::Room,
     stream::BUFFER_BYTES,
 };
 
@@ -128,6 +129,8 @@ impl Transfer<'_> {
         if self.size == Some(held.length) {
             return Ok(());
         }
+        let room = Room::at(self.path);
+        room.ask(self.size.unwrap_or_default().saturating_sub(held.length)).on_disk("write", self.path)?;
         let range = format!("bytes={}-", held.length).parse().ok().filter(|_| held.length > 0);
         let mut response = request(range.map(|range| (RANGE, range)).into_iter().collect()).await?;
         if response.status() != StatusCode::PARTIAL_CONTENT {
@@ -142,6 +145,11 @@ impl Transfer<'_> {
             held.length += chunk.len() as u64;
             if held.length > limit {
                 return Err(Error::Invalid(format!("the server sends more than the {limit} bytes expected")));
+            }
+            if let Err(error) = room.ask(chunk.len() as u64) {
+                // What it has would keep the disk full.
+                self.start_over(held).await?;
+                return Err(error).on_disk("write", self.path);
             }
             held.hasher.update(&chunk);
             held.file.write_all(&chunk).await.on_disk("write", self.path)?;

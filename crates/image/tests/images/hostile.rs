@@ -1,6 +1,10 @@
 //! Images that try to leave their directory or exhaust the machine. Every target is the test's own.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    fs,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::Path,
+};
 
 use tar::EntryType;
 
@@ -88,6 +92,12 @@ fn malformed_and_oversized_layers_are_refused() {
         (tar().symlink(".", "elsewhere"), "the root must be a directory"),
         (tar().file("a/.wh...", ""), "names no file"),
         (tar().symlink("a", "b").symlink("b", "a").file("a/c", ""), "loop"),
+        (tar().symlink("a", &"b/../".repeat(200)).file("a/c", ""), "limit of 256 parts"),
+        (tar().symlink("a", ""), "has no target"),
+        (
+            tar().pax(&[(&format!("SCHILY.xattr.user.{}", "a".repeat(300)), b"b")]).file("a", ""),
+            "the attribute",
+        ),
         (tar().file("a", "").file("a/b", ""), "Not a directory"),
         (tar().dir("a", 0o755, 0).link("b", "a"), "not a file of the image"),
         (tar().file(&"a/".repeat(300), ""), "256 levels"),
@@ -137,30 +147,19 @@ fn a_known_diff_id_does_not_stand_in_for_its_content() {
     assert_fails!(store.import(&layout), Invalid, "is corrupt");
 }
 
-/// The second layer has a wrong diff id, so each case ends in a refusal even if the first still unpacks.
 #[test]
-fn damaged_headers_never_panic() {
-    let sound = tar()
-        .pax(&[("mtime", b"1.5"), ("GNU.sparse.size", b"9"), ("GNU.sparse.map", b"1,2")])
-        .file("a/b", "cd")
-        .symlink("l", "a")
-        .link("l/h", "a/b")
-        .end();
+fn a_hard_link_to_a_lower_file_keeps_its_holes() {
+    let map = [("GNU.sparse.size", &b"100000000"[..]), ("GNU.sparse.map", b"1,2,50000000,2")];
+    let layers = [tar().pax(&map).file("holes", "abcd").end(), tar().link("twin", "holes").end()];
     let store = Store::new();
-    for dice in noise(300).chunks(3) {
-        let mut layer = sound.clone();
-        let block = &mut layer[[0, 1, 2, 4, 5][usize::from(dice[0]) % 5] * 512..][..512];
-        let is_header = block[257] == b'u';
-        block[if is_header { 100 + usize::from(dice[1]) % 60 } else { usize::from(dice[1]) % 60 }] = dice[2];
-        if is_header {
-            let mut header = tar::Header::from_byte_slice(block).clone();
-            header.set_cksum();
-            block.copy_from_slice(header.as_bytes());
-        }
-        let layout = Layout::empty();
-        let diff_ids = vec![sha256(&layer), sha256(b"wrong")];
-        layout.list(&[("latest", layout.image_of_blobs(&[layer, Vec::new()], diff_ids, ARCH))]);
-        assert_fails!(store.import(&layout), Invalid, "layer");
+    store.import(&Layout::of(&layers)).unwrap();
+    let twin =
+        store.items("layers").iter().find_map(|layer| fs::File::open(layer.join("fs/twin")).ok()).unwrap();
+    let metadata = twin.metadata().unwrap();
+    assert!(metadata.len() == 100_000_000 && metadata.blocks() < 10_000, "{metadata:?}");
+    for (offset, expected) in [(0, b"\0ab\0"), (49_999_999, b"\0cd\0")] {
+        let mut found = [1; 4];
+        twin.read_exact_at(&mut found, offset).unwrap();
+        assert_eq!(&found, expected);
     }
-    store.assert_no_image();
 }

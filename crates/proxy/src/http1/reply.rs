@@ -161,11 +161,14 @@ fn field_map(fields: &[httparse::Header<'_>], source: &Bytes) -> Result<HeaderMa
 }
 
 #[cfg(test)]
+mod fuzz;
+
+#[cfg(test)]
 mod tests {
     use super::*;
 
     /// Describes what is parsed when `reply` arrives `step` bytes at a time.
-    fn parse(method: &Method, reply: &[u8], step: usize) -> String {
+    pub fn parse(method: &Method, reply: &[u8], step: usize) -> String {
         let (mut unread, mut parsed, mut body) = (Bytes::new(), None, String::new());
         let mut feed = |piece: &[u8]| -> Result<(), Failure> {
             unread = [&unread, piece].concat().into();
@@ -239,20 +242,6 @@ mod tests {
             let long = start + &"x".repeat(MAX_HEAD_SIZE as usize);
             assert_eq!(parse(&Method::GET, long.as_bytes(), 4096), "bad");
             assert_eq!(parse(&Method::GET, (long + "\r\n\r\n").as_bytes(), usize::MAX), "bad");
-        }
-    }
-
-    #[test]
-    fn a_damaged_reply_also_means_the_same_however_it_is_split() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
-            let mut wire = CASES[random.usize(..CASES.len())].0.replace('|', "\r\n").into_bytes();
-            for _ in 0..random.usize(1..4) {
-                let at = random.usize(..wire.len());
-                wire[at] = random.choice(*b"\0\r\n ,:;019aF\xff").unwrap();
-            }
-            let whole = parse(&Method::GET, &wire, usize::MAX);
-            assert_eq!(parse(&Method::GET, &wire, random.usize(1..8)), whole, "{}", wire.escape_ascii());
         }
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_guest::frame::{HEADER_BYTES, Header, MARK};
+use hibernal_guest::frame::{HEADER_BYTES, Header, MARK, TRAILER};
 use hibernal_guest::{Report, Status};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe;
@@ -66,7 +66,10 @@ async fn hear(input: &mut Input, publish: &watch::Sender<Option<Report>>, calls:
     let (mut payload, mut rest) =
         (Vec::with_capacity(header.length + 1), input.take(header.length as u64 + 1));
     while rest.limit() > 0 && rest.read_buf(&mut payload).await? > 0 {}
-    payload.pop();
+    // The guest died halfway, and what followed was another's.
+    if payload.len() <= header.length || payload.pop() != Some(TRAILER) {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
     Ok(calls.hear(header, payload.into()))
 }
 
@@ -87,3 +90,6 @@ async fn read_line(input: &mut Input) -> io::Result<Vec<u8>> {
     let mut line = Vec::new();
     input.take(LONGEST_LINE).read_until(b'\n', &mut line).await.map(|_| line)
 }
+
+#[cfg(test)]
+mod fuzz;

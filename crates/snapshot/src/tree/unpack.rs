@@ -1,6 +1,6 @@
 //! From a stream to a directory.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
@@ -28,7 +28,7 @@ pub trait Source: Read {
 }
 
 pub fn unpack(archive: &mut impl Source, root: BorrowedFd<'_>, target: Target) -> io::Result<()> {
-    let mut unpacker = Unpacker { root, target, parent: None };
+    let mut unpacker = Unpacker { root, target, parent: None, whiteouts: HashMap::new() };
     let mut directories = Vec::new();
     let mut replayed = HashSet::new();
     while let Some(entry) = Entry::read(archive)? {
@@ -68,6 +68,9 @@ struct Unpacker<'a> {
     target: Target,
     /// Siblings come together, so the last parent is usually the next.
     parent: Option<(PathBuf, OwnedFd)>,
+    /// A path for each time that whiteouts have. Overlayfs links all that one mount makes to one inode, and a
+    /// disk may have no room for more.
+    whiteouts: HashMap<(i64, u32), Vec<u8>>,
 }
 
 impl Unpacker<'_> {
@@ -88,10 +91,25 @@ impl Unpacker<'_> {
             }
             remove(parent, name)?;
         }
+        let link_to = |first: &[u8]| {
+            let (first_parent, first) = split(first)?;
+            Ok(rustix::fs::linkat(
+                open_directory(self.root, first_parent)?,
+                first,
+                parent,
+                name,
+                AtFlags::empty(),
+            )?)
+        };
         if !entry.hard_link_to.is_empty() {
-            let (first_parent, first) = split(&entry.hard_link_to)?;
-            let first_parent = open_directory(self.root, first_parent)?;
-            return Ok(rustix::fs::linkat(first_parent, first, parent, name, AtFlags::empty())?);
+            return link_to(&entry.hard_link_to);
+        }
+        if kind == FileType::CharacterDevice && self.target == Target::Empty {
+            // Linking to the latest starts a new inode when one has all the links that it may.
+            let latest = self.whiteouts.insert((entry.mtime_seconds, entry.mtime_nanos), entry.path.clone());
+            if latest.is_some_and(|latest| link_to(&latest).is_ok()) {
+                return Ok(());
+            }
         }
         match kind {
             FileType::Directory => return Ok(rustix::fs::mkdirat(parent, name, Mode::RWXU)?),

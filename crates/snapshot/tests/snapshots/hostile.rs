@@ -14,20 +14,20 @@ use crate::listing::{assert_same, listing};
 use crate::scratch;
 
 const SECRET: &[u8] = b"not the actor's";
-const FILE: u32 = 0o100_777;
-const DIRECTORY: u32 = 0o040_777;
-const SYMLINK: u32 = 0o120_777;
-const FIFO: u32 = 0o010_777;
-const WHITEOUT: u32 = 0o020_000;
+pub const FILE: u32 = 0o100_777;
+pub const DIRECTORY: u32 = 0o040_777;
+pub const SYMLINK: u32 = 0o120_777;
+pub const FIFO: u32 = 0o010_777;
+pub const WHITEOUT: u32 = 0o020_000;
 
 /// A root, and beside it a directory that must stay unread and unchanged.
-struct Scene {
-    _parent: TempDir,
-    root: PathBuf,
-    outside: PathBuf,
+pub struct Scene {
+    pub _parent: TempDir,
+    pub root: PathBuf,
+    pub outside: PathBuf,
 }
 
-fn scene() -> Scene {
+pub fn scene() -> Scene {
     let parent = scratch();
     let (root, outside) = (parent.path().join("root"), parent.path().join("outside"));
     fs::create_dir(&root).unwrap();
@@ -38,24 +38,24 @@ fn scene() -> Scene {
 
 /// Written from `docs/snapshot-format.md`.
 #[derive(Clone, Message)]
-struct Forged {
+pub struct Forged {
     #[prost(bytes = "vec", tag = "1")]
-    path: Vec<u8>,
+    pub path: Vec<u8>,
     #[prost(uint32, tag = "2")]
-    mode: u32,
+    pub mode: u32,
     #[prost(uint32, tag = "3")]
-    uid: u32,
+    pub uid: u32,
     #[prost(bytes = "vec", tag = "8")]
-    symlink_target: Vec<u8>,
+    pub symlink_target: Vec<u8>,
     #[prost(bytes = "vec", tag = "9")]
-    hard_link_to: Vec<u8>,
+    pub hard_link_to: Vec<u8>,
 }
 
-fn entry(path: impl Into<Vec<u8>>, mode: u32) -> Forged {
+pub fn entry(path: impl Into<Vec<u8>>, mode: u32) -> Forged {
     Forged { path: path.into(), mode, uid: 7, ..Forged::default() }
 }
 
-fn stream(entries: &[Forged]) -> Vec<u8> {
+pub fn stream(entries: &[Forged]) -> Vec<u8> {
     let mut stream = Vec::new();
     for entry in entries.iter().chain([&Forged::default()]) {
         stream.extend((entry.encoded_len() as u32).to_le_bytes());

@@ -3,6 +3,7 @@
 mod caches;
 mod chain;
 mod changes;
+mod fuzz;
 mod hostile;
 mod inline;
 mod listing;
