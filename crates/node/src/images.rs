@@ -5,7 +5,7 @@ use std::io;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
-use hibernal_api::node::OnProgress;
+use hibernal_api::node::{NeverFits, OnProgress};
 use hibernal_api::{ate, hibernal};
 use hibernal_image::{Error, Image, ImageStore};
 use hibernal_sandbox::blocking;
@@ -57,7 +57,8 @@ fn status(error: Error) -> Status {
         Error::Invalid(message) => Status::invalid_argument(message),
         Error::Unavailable(message) | Error::Storage(message) => Status::unavailable(message),
         Error::Io(_, ref cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
-            Status::resource_exhausted(error.to_string())
+            // A caller that waited for room would fill the disk again at each try.
+            NeverFits::mark(Status::resource_exhausted(error.to_string()), true)
         }
         Error::Io(..) => Status::internal(error.to_string()),
     }

@@ -19,6 +19,7 @@ use crate::{
     error::{Error, Result},
     manifest::Descriptor,
     reference::{DOCKER_HUB, Reference},
+    room::Room,
 };
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -78,7 +79,8 @@ impl Repository {
     /// Completes and verifies the file at `partial`. `report` hears how many bytes that holds.
     pub async fn blob(&self, blob: &Descriptor, partial: &Path, report: &(dyn Fn(u64) + Sync)) -> Result<()> {
         let url = &format!("{}/blobs/{}", self.url, blob.digest);
-        let transfer = Transfer { path: partial, digest: blob.digest, size: Some(blob.size), report };
+        let room = Some(Room::at(partial));
+        let transfer = Transfer { path: partial, digest: blob.digest, size: Some(blob.size), room, report };
         let outcome =
             transfer.run(|range| self.send(move || self.client.get(url).headers(range.clone()))).await;
         outcome.map_err(|error| error.during(format_args!("blob {}", blob.digest)))

@@ -49,7 +49,7 @@ pub async fn download(url: &str, sha256_hex: &str, to: &Path) -> Result<()> {
         let request = |range| async move {
             check_status(client.get(url).headers(range).send().await.map_err(unreachable)?).await
         };
-        Transfer { path: draft.path(), digest, size: None, report: &|_| () }.run(request).await?;
+        Transfer { path: draft.path(), digest, size: None, room: None, report: &|_| () }.run(request).await?;
         File::open(&draft).await.on_disk("open", to)?.sync_all().await.on_disk("sync", to)?;
         draft.persist(to).map(drop).on_disk("create", to)
     };
@@ -61,6 +61,8 @@ pub struct Transfer<'a> {
     pub path: &'a Path,
     pub digest: Digest,
     pub size: Option<u64>,
+    /// `None` for what actors cannot run without.
+    pub room: Option<Room>,
     pub report: &'a (dyn Fn(u64) + Sync),
 }
 
@@ -117,6 +119,8 @@ impl Transfer<'_> {
 
     async fn start_over(&self, held: &mut Held) -> Result<()> {
         (held.hasher, held.length) = (Hasher::default(), 0);
+        // Or what is still buffered would become the file's start.
+        held.file.flush().await.on_disk("write", self.path)?;
         held.file.get_ref().set_len(0).await.on_disk("empty", self.path)
     }
 
@@ -129,8 +133,9 @@ impl Transfer<'_> {
         if self.size == Some(held.length) {
             return Ok(());
         }
-        let room = Room::at(self.path);
-        room.ask(self.size.unwrap_or_default().saturating_sub(held.length)).on_disk("write", self.path)?;
+        let ask =
+            |bytes| self.room.as_ref().map_or(Ok(()), |room| room.ask(bytes)).on_disk("write", self.path);
+        ask(self.size.unwrap_or_default().saturating_sub(held.length))?;
         let range = format!("bytes={}-", held.length).parse().ok().filter(|_| held.length > 0);
         let mut response = request(range.map(|range| (RANGE, range)).into_iter().collect()).await?;
         if response.status() != StatusCode::PARTIAL_CONTENT {
@@ -146,10 +151,10 @@ impl Transfer<'_> {
             if held.length > limit {
                 return Err(Error::Invalid(format!("the server sends more than the {limit} bytes expected")));
             }
-            if let Err(error) = room.ask(chunk.len() as u64) {
+            if let Err(error) = ask(chunk.len() as u64) {
                 // What it has would keep the disk full.
                 self.start_over(held).await?;
-                return Err(error).on_disk("write", self.path);
+                return Err(error);
             }
             held.hasher.update(&chunk);
             held.file.write_all(&chunk).await.on_disk("write", self.path)?;

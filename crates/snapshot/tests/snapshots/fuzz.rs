@@ -40,16 +40,19 @@ fn no_listing_reaches_outside_its_root_or_makes_a_device() {
     hibernal_fuzz::run(300, inputs, |(entries, target, mishap)| {
         let Scene { _parent, root, outside } = scene();
         let before = listing(&outside);
-        let spell = |path: &str| path.replace('@', outside.to_str().unwrap()).into_bytes();
-        let forge = |(path, mode, target, link)| Forged {
-            symlink_target: spell(target),
-            hard_link_to: spell(link),
-            ..entry(spell(path), mode)
+        let forge_all = |outside: &str| {
+            let spell = |path: &str| path.replace('@', outside).into_bytes();
+            let forge = |&(path, mode, target, link)| Forged {
+                symlink_target: spell(target),
+                hard_link_to: spell(link),
+                ..entry(spell(path), mode)
+            };
+            Vec::from_iter(entries.iter().map(forge))
         };
-        let entries = Vec::from_iter(entries.into_iter().map(forge));
-        let _ = unpack(&mishap.damage(&stream(&entries)), &root, target);
+        // Damage could cut an absolute path down to one of the machine's own directories.
+        let _ = unpack(&mishap.damage(&stream(&forge_all("../outside"))), &root, target);
         // A refusal ends a listing, so each entry also gets a try on what the others have left.
-        for entry in entries.chunks(1) {
+        for entry in forge_all(outside.to_str().unwrap()).chunks(1) {
             let _ = unpack(&stream(entry), &root, target);
         }
 
