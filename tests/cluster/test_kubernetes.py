@@ -252,7 +252,9 @@ def test_a_pool_of_microvms_gives_its_workers_the_class_and_its_assets(release, 
     wait_for_status(kubernetes, "machines", "Resolved", "Served", uses="machines")
     flags = deployment(kubernetes, "machines")["spec"]["template"]["spec"]["containers"][0]["args"]
     assert "--sandbox-class=microvm" in flags
-    assert [it for it in flags if "a.test" in it] == [f"--{it}=amd64,{'0' * 64},https://a.test/{it}" for it in used]
+    assert [it for it in flags if "a.test" in it] == [
+        f"--{it}=amd64,{'0' * 64},https://a.test/{it}" for it in used
+    ]
     kubernetes.delete(f"{pools(WORKERS)}/machines")
     kubernetes.delete(f"{CONFIGS}/machines")
 
