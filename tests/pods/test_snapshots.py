@@ -4,8 +4,8 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -78,6 +78,10 @@ class Site:
         self.kubernetes.delete(f"/api/v1/namespaces/{AGENTS}/pods/{name_of(old)}")
         self.agent(other_than=uid_of(old))
 
+    def scratch(self, pod):
+        """The emptyDir of a `counter`."""
+        return self.node.path(f"/var/lib/kubelet/pods/{uid_of(pod)}/volumes/kubernetes.io~empty-dir/scratch")
+
     def holds(self, namespace):
         """The snapshots of which there is anything in storage, and those of which the node has anything."""
         pattern = re.compile(rf"{namespace.name}\.([-0-9a-f]{{36}})")
@@ -116,6 +120,8 @@ def tidy(request):
     failed = request.session.testsfailed
     yield
     site.node.use_runsc(RUNSC)
+    for name in ("fault", "stuck"):
+        (site.bucket / name).unlink(missing_ok=True)
     if request.session.testsfailed > failed:
         subprocess.run(["tail", "--lines=30", *site.node.logs.glob(f"{AGENTS}_*/*/*.log")], check=False)
         return
@@ -138,7 +144,9 @@ def policy(namespace, name="all", group=(f"{A}sandbox-name-hash",), most=None, *
 def counter(metadata=None, container=None, **spec):
     scratch = {"volumeMounts": [{"name": "scratch", "mountPath": "/app"}]}
     spec = GVISOR | {"volumes": [{"name": "scratch", "emptyDir": {}}]} | spec
-    return runtime_pod("--", "sh", "-c", COUNTER, metadata=metadata, container=scratch | (container or {}), **spec)
+    return runtime_pod(
+        "--", "sh", "-c", COUNTER, metadata=metadata, container=scratch | (container or {}), **spec
+    )
 
 
 def start(namespace, name, template, wanted=None):
@@ -157,8 +165,8 @@ def count(namespace, pod):
     return int(reply.json()["stdout"])
 
 
-def trigger(namespace, pod):
-    return name_of(namespace.create(TRIGGER, "", {"generateName": "t-"}, targetPod=pod))
+def trigger(namespace, pod, **labels):
+    return name_of(namespace.create(TRIGGER, "", {"generateName": "t-", "labels": labels}, targetPod=pod))
 
 
 def take(namespace, pod):
@@ -201,7 +209,9 @@ def test_a_counter_and_files_survive_the_sdks_snapshot_suspend_and_resume(kubern
     binding = ["--clusterrole=hibernal-snapshot-user", f"--group=system:serviceaccounts:{namespace.name}"]
     kubernetes.run("kubectl", "create", "rolebinding", "snapshots", "--namespace", namespace.name, *binding)
     token = kubernetes.token(namespace.name, account(namespace))
-    client = sdk_client(kubernetes, direct("legacy"), kubernetes.kubeconfig_for(token), PodSnapshotSandboxClient)
+    client = sdk_client(
+        kubernetes, direct("legacy"), kubernetes.kubeconfig_for(token), PodSnapshotSandboxClient
+    )
     sandbox = client.create_sandbox("pool", namespace.name)
 
     def sh(script):
@@ -228,9 +238,9 @@ def test_a_counter_and_files_survive_the_sdks_snapshot_suspend_and_resume(kubern
     assert namespace.get(POD, sandbox.sandbox_id) is None
     listed = [(it.snapshot_uid, it.source_pod) for it in sandbox.snapshots.list().snapshots]
     assert listed == [(newer, sandbox.sandbox_id), (older.snapshot_uid, sandbox.sandbox_id)]
-    # So that it comes from storage, as on another node.
-    shutil.rmtree(site.node.path(f"{STATE}/cache"))
+    # A new agent has no copies, so it comes from storage, as on another node.
     site.kill_agent()
+    assert site.holds(namespace)[1] == set()
 
     resumed = sandbox.resume(PATIENCE)
     assert (resumed.success, resumed.snapshot_uid) == (True, newer), resumed.error_reason
@@ -283,6 +293,14 @@ def test_a_pod_gets_only_a_snapshot_that_is_meant_for_it(kubernetes, site, names
     sandbox()
     assert count(namespace, "box") == 1
     snapshot = take(namespace, "box")
+    # It is lost, and put back from a backup that lacks its status.
+    real = namespace.get(SNAPSHOT, snapshot)
+    backup = {key: real["metadata"][key] for key in ("labels", "finalizers")}
+    kubernetes.patch(namespace.path(SNAPSHOT, snapshot), {"metadata": {"finalizers": None}})
+    namespace.delete(SNAPSHOT, snapshot)
+    namespace.create(SNAPSHOT, snapshot, backup, **real["spec"])
+    namespace.reaches(SNAPSHOT, snapshot, "Stored")
+
     alike = {"labels": namespace.get(POD, "box")["metadata"]["labels"]}
     delete_sandbox()
     sandbox()
@@ -307,8 +325,7 @@ def test_a_pod_gets_only_a_snapshot_that_is_meant_for_it(kubernetes, site, names
     refused(elsewhere, "named", "has none so named")
     elsewhere.delete(POD, "named")
     # Nor does a copy of the resource reach its data, to read it or to delete it.
-    real = namespace.get(SNAPSHOT, snapshot)
-    elsewhere.create(SNAPSHOT, snapshot, {"finalizers": real["metadata"]["finalizers"]}, **real["spec"])
+    elsewhere.create(SNAPSHOT, snapshot, backup, **real["spec"])
     elsewhere.gone(SNAPSHOT, snapshot)
     assert list(site.bucket.glob(f"**/{namespace.name}.{snapshot}/manifest"))
 
@@ -358,18 +375,22 @@ def test_a_pod_can_be_deleted_while_only_some_of_its_containers_are_restored(sit
 
 
 def faulty_runsc(site):
-    """The real one, behind a script that runs the file `fault` before a checkpoint or restore, if there is one."""
+    """The real one, behind a script that first runs the file `fault` for a checkpoint or restore, if there is
+    one, and that cannot resume while there is a file `stuck`."""
     script, fault = site.bucket / "runsc", site.bucket / "fault"
     script.write_text(f"""#!/bin/sh
-        case " $* " in *--image-path=*) [ ! -e {fault} ] || . {fault} ;; esac
+        case " $* " in
+        *--image-path=*) [ ! -e {fault} ] || . {fault} ;;
+        *" resume "*) [ ! -e {site.bucket}/stuck ] || exit 128 ;;
+        esac
         exec /proc/1/root{RUNSC.resolve()} "$@"
     """)
     script.chmod(0o755)
     return script
 
 
-def test_a_failed_snapshot_leaves_the_pod_running_and_a_failed_restore_is_tried_again(site, namespace):
-    fault, reached = site.bucket / "fault", site.bucket / "reached"
+def test_a_failed_snapshot_leaves_the_pod_running_and_holds_up_no_other(site, namespace):
+    fault, reached, stuck = (site.bucket / it for it in ("fault", "reached", "stuck"))
     site.node.use_runsc(faulty_runsc(site))
     (blocked := site.bucket / "blocked").touch()
     site.store_in(namespace.name, url=f"file://{blocked}")
@@ -385,25 +406,79 @@ def test_a_failed_snapshot_leaves_the_pod_running_and_a_failed_restore_is_tried_
     fault.write_text(f": >{reached}; exec sleep 1000")
     cut_short = trigger(namespace, "pod")
     until(reached.exists, "the checkpoint")
+    # More than the agent works on at once.
+    for _ in range(40):
+        trigger(namespace, "pod", flood="yes")
+    told(namespace, TRIGGER, trigger(namespace, "absent"), "Failed", "no such Pod")
+    namespace.delete(TRIGGER, "", labelSelector="flood")
     site.kill_agent()
     told(namespace, TRIGGER, cut_short, "Failed", "agent was stopped")
     assert count(namespace, "pod") == 3
     fault.unlink()
 
-    told(namespace, TRIGGER, trigger(namespace, "pod"), "Failed", str(blocked))
-    told(namespace, SNAPSHOT, name_of(namespace.all(SNAPSHOT)[0]), "DeletionFailed", str(blocked))
-    blocked.unlink()
-    until(lambda: not namespace.all(SNAPSHOT), "the failed snapshot to go")
+    stuck.touch()
+    told(namespace, TRIGGER, trigger(namespace, "pod"), "Failed", "runsc resume failed")
+    stuck.unlink()
     assert count(namespace, "pod") == 4
+
+    told(namespace, TRIGGER, trigger(namespace, "pod"), "Failed", str(blocked))
+    [failed] = map(name_of, namespace.all(SNAPSHOT))
+    told(namespace, SNAPSHOT, failed, "StorageUnreachable", str(blocked))
+    namespace.delete(SNAPSHOT, failed)
+    told(namespace, SNAPSHOT, failed, "DeletionFailed", str(blocked))
+    blocked.unlink()
+    namespace.gone(SNAPSHOT, failed)
+    assert count(namespace, "pod") == 5
     snapshot = take(namespace, "pod")
     assert site.holds(namespace) == [{snapshot}, {snapshot}]
 
+
+def test_a_failed_restore_is_tried_again_and_leaves_nothing_to_a_cold_start(kubernetes, site, namespace):
+    fault, outside = site.bucket / "fault", site.bucket / "outside"
+    site.node.use_runsc(faulty_runsc(site))
+    policy(namespace, group=[])
+    start(namespace, "pod", counter())
+    assert count(namespace, "pod") == 1
+    pod = namespace.get(POD, "pod")
+    # The agent could reach what this link names, to save it or to delete it.
+    outside.mkdir()
+    (outside / "file").touch()
+    (site.scratch(pod) / "link").symlink_to(outside)
+    for number in range(200):
+        (site.scratch(pod) / str(number)).write_text("saved")
+    snapshot = take(namespace, "pod")
+
     fault.write_text("exit 128")
-    start(namespace, "copy", counter(), snapshot)
-    refused(namespace, "copy", "runsc failed")
+    for name in ("copy", "cold"):
+        start(namespace, name, counter(), snapshot)
+    for name in ("copy", "cold"):
+        refused(namespace, name, "runsc failed")
+    copy, cold = (namespace.get(POD, name) for name in ("copy", "cold"))
+    kubernetes.patch(namespace.path(POD, "cold"), {"metadata": {"annotations": {WANTED: None}}})
+
+    # A stand-in for starts that the kubelet gave up on, which overlap the next.
+    runsc = json.loads(site.node.path(f"{STATE}/pods-v1/{uid_of(pod)}").read_text())["runsc"]
+    call = {
+        "Begin": {"pod": {"namespace": namespace.name, "name": "copy", "uid": uid_of(copy)}, "runsc": runsc}
+    }
+    with contextlib.ExitStack() as stack:
+        callers = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(4)]
+        for it in callers:
+            it.settimeout(PATIENCE)
+            it.connect(str(site.node.path(f"{STATE}/agent.sock")))
+            it.sendall(f"{json.dumps(call)}\n".encode())
+        answers = [json.load(stack.enter_context(it.makefile())) for it in callers]
+    assert all("Ok" in it for it in answers), answers
+
+    told(namespace, POD, "cold", "StartedCold", "it was held back")
+    assert count(namespace, "cold") == 1
+    assert list(site.scratch(cold).iterdir()) == []
     fault.unlink()
-    assert count(namespace, "copy") == 5
+    assert count(namespace, "copy") == 2
     assert is_true(namespace.get(POD, "copy"), "PodRestored")
+    assert len(list(site.scratch(copy).iterdir())) == 201
+    assert (site.scratch(copy) / "link").readlink() == outside
+    assert (outside / "file").exists()
 
 
 def test_bad_resources_are_told_why(kubernetes, site, namespace):

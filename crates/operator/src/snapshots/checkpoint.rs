@@ -14,6 +14,7 @@ use kube::api::DynamicObject;
 use super::record::{Record, Records, Start};
 use super::resources::uid_of;
 use super::{Agent, fit};
+use crate::machinery::cache::Key;
 use crate::pods::resources::text;
 
 pub const NOT_WRAPPED: &str = "its runtime class does not run gVisor through hibernal-runsc";
@@ -55,11 +56,22 @@ impl Agent {
             }
             .await;
             let resumed = resume(&self.records, uid_of(pod)).await;
+            self.pods.queue.add(Key::of(pod));
             captured.and_then(|writer| resumed.map(|()| writer))?
         };
         let is_same = self.containerd.running(&record.sandbox).await? == running;
         ensure!(is_same, "a container started or ended meanwhile");
         Ok(blocking(move || writer.finish()).await?)
+    }
+
+    /// Resumes a Pod that a checkpoint could not.
+    pub(super) async fn keep_running(&self, pod: &DynamicObject) -> Result<()> {
+        if self.records.pause_mark(uid_of(pod)).exists()
+            && let Some(_turn) = self.try_turn(&Key::of(pod), &self.pods.queue, Key::of(pod))
+        {
+            resume(&self.records, uid_of(pod)).await?;
+        }
+        Ok(())
     }
 
     /// Each one's name in a snapshot, and its place.
@@ -94,10 +106,13 @@ pub async fn resume_paused(records: &Records) {
     }
 }
 
-/// If it fails, the mark stays for the next agent.
+/// If it fails, the mark stays.
 async fn resume(records: &Records, pod: &str) -> Result<()> {
-    if let Some(record) = records.read(pod)? {
-        record.runsc.run(&["resume"], &record.sandbox).await?;
+    if let Some(Record { runsc, sandbox, .. }) = records.read(pod)?
+        && let Err(error) = runsc.run(&["resume"], &sandbox).await
+        && runsc.is_paused(&sandbox).await.unwrap_or(true)
+    {
+        return Err(error);
     }
     Ok(fs::remove_file(records.pause_mark(pod))?)
 }

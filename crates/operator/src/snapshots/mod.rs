@@ -24,6 +24,7 @@ use std::convert::Infallible;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::stream::FuturesUnordered;
@@ -33,7 +34,7 @@ use hibernal_snapshot::Pin;
 use kube::runtime::watcher::Config;
 use kube::{Client, ResourceExt};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore};
 
 use self::containerd::Containerd;
 use self::record::Records;
@@ -41,12 +42,13 @@ use self::resources::{POLICY, SNAPSHOT, STORAGE_CONFIG, TRIGGER, group_of};
 use self::store::Store;
 pub use self::wrapper::run_if_wrapper;
 use crate::Operator;
-use crate::machinery::cache::{Cache, Change, Grouping, Key};
+use crate::machinery::cache::{Cache, Change, Grouping, Key, Object};
 use crate::machinery::objects::{POD, is_deleting};
 use crate::machinery::queue::{Pass, Queue};
 
 /// Each holds a Pod's whole memory on the node's disk.
 const CHECKPOINTS_AT_ONCE: usize = 2;
+const TURN_RECHECK: Duration = Duration::from_millis(250);
 
 pub struct Settings {
     pub node: String,
@@ -73,8 +75,10 @@ pub struct Agent {
     leads: Cell<bool>,
     /// The snapshots that this process is still making.
     unfinished: RefCell<HashSet<String>>,
-    /// By Pod. One Pod has one checkpoint at a time.
-    turns: WeakMap<String, Mutex<()>>,
+    /// A Pod has one snapshot under way at a time.
+    turns: WeakMap<Key, Mutex<()>>,
+    /// By Pod uid. A start that the kubelet has given up on may still be filling the emptyDirs.
+    starts: WeakMap<String, Mutex<()>>,
     checkpoints: Semaphore,
     /// By Pod, until `runsc` has opened them.
     images: RefCell<HashMap<String, Pin>>,
@@ -122,6 +126,7 @@ impl Agent {
             leads: Cell::default(),
             unfinished: RefCell::default(),
             turns: WeakMap::default(),
+            starts: WeakMap::default(),
             checkpoints: Semaphore::new(CHECKPOINTS_AT_ONCE),
             images: RefCell::default(),
             publishing: Mutex::default(),
@@ -154,6 +159,17 @@ impl Agent {
         let _leading = Leading(&self.leads);
         self.all().into_iter().for_each(Watched::wake_all);
         std::future::pending().await
+    }
+
+    /// If the Pod's turn is taken, `waiter` gets another pass soon. Waiting in this one would hold up others.
+    fn try_turn(&self, pod: &Key, queue: &Queue, waiter: Key) -> Option<OwnedMutexGuard<()>> {
+        let turn = self.turns.get_or(pod.clone(), Mutex::default).try_lock_owned();
+        turn.inspect_err(|_| queue.add_after(waiter, TURN_RECHECK)).ok()
+    }
+
+    async fn keep_pod(&self, pod: Object) -> Result<()> {
+        self.keep_running(&pod).await?;
+        self.keep_condition(&pod).await
     }
 
     fn all(&self) -> [&Watched; 5] {
@@ -208,6 +224,7 @@ impl Agent {
             POD => {
                 if let Some(uid) = gone.and_then(|pod| pod.uid()) {
                     self.records.remove(&uid);
+                    let _ = fs::remove_file(self.records.pause_mark(&uid));
                     self.images.borrow_mut().remove(&uid);
                 }
                 self.pods.queue.add(Key::of(object));

@@ -2,16 +2,19 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hibernal_sandbox::blocking;
+use hibernal_snapshot::StagedTree;
 use hibernal_snapshot::tree::Target;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
+use tokio::sync::OwnedMutexGuard;
 
 use super::calls::{Call, PodId};
 use super::checkpoint::NOT_WRAPPED;
@@ -24,19 +27,31 @@ use super::resources::{
 use super::runsc::Runsc;
 use super::{Agent, fit, policy};
 use crate::machinery::cache::{Key, Object};
+use crate::machinery::conditions::condition_of;
 use crate::machinery::objects::POD;
 use crate::pods::resources::NAME_HASH;
 
 const RESTORED: &str = "PodRestored";
+const RESTORING: &str = "Restoring";
 const RESTORE_FAILED: &str = "RestoreFailed";
 const STARTED_COLD: &str = "StartedCold";
+
+/// A Pod's lock in `starts`. Work on its emptyDirs holds it, since that goes on after its call is dropped.
+type Starting = Arc<OwnedMutexGuard<()>>;
+
+enum Choice {
+    Snapshot(String),
+    /// With why the newest was passed over, if there is one.
+    Cold(Option<anyhow::Error>),
+}
 
 impl Agent {
     pub(super) async fn answer(&self, call: Call) -> Result<Option<Restore>> {
         match call {
             Call::Begin { pod, runsc } => {
+                let starting = self.starts.get_or(pod.uid.clone(), Default::default).lock_owned().await;
                 let pod = self.read_pod(&pod).await?;
-                let plan = self.plan(&pod, &runsc).await;
+                let plan = self.plan(&pod, &runsc, &Arc::new(starting)).await;
                 if let Err(error) = &plan {
                     self.tell(&pod, Finding::fault(RESTORE_FAILED, error)).await?;
                 }
@@ -54,10 +69,10 @@ impl Agent {
         Ok(None)
     }
 
-    pub(super) async fn keep_pod(&self, pod: Object) -> Result<()> {
-        if self.finding(&pod)?.is_some_and(|it| it.is_news(&pod, RESTORED)) {
-            let Key { namespace, name } = Key::of(&pod);
-            self.publish(&PodId { namespace, name, uid: uid_of(&pod).into() }).await?;
+    pub(super) async fn keep_condition(&self, pod: &DynamicObject) -> Result<()> {
+        if self.finding(pod)?.is_some_and(|it| it.is_news(pod, RESTORED)) {
+            let Key { namespace, name } = Key::of(pod);
+            self.publish(&PodId { namespace, name, uid: uid_of(pod).into() }).await?;
         }
         Ok(())
     }
@@ -92,12 +107,10 @@ impl Agent {
             Some(Finding::fault(STARTED_COLD, format!("not restored from PodSnapshot {name}: {why}")))
         };
         Ok(match self.records.read(uid_of(pod))?.map(|it| it.start) {
-            None if pod.data["status"]["phase"] == "Running" => ignored(NOT_WRAPPED),
+            None if pod.data["status"]["phase"] == "Running" && !is_held_back(pod) => ignored(NOT_WRAPPED),
             None => None,
             Some(Start::Cold) => ignored("it was running before that was named; suspend and resume it"),
-            Some(Start::Restoring(Restore { snapshot, trouble: None, .. })) => {
-                Some(Finding::unmet("Restoring", format!("from PodSnapshot {snapshot}")))
-            }
+            Some(Start::Restoring(Restore { snapshot, trouble: None, .. })) => Some(restoring(&snapshot)),
             Some(Start::Restoring(Restore { snapshot, trouble: Some(cause), .. })) => Some(Finding::fault(
                 RESTORE_FAILED,
                 format!("cannot restore PodSnapshot {snapshot}: {cause}"),
@@ -113,27 +126,56 @@ impl Agent {
     }
 
     /// `None` for a cold start. An error keeps the Pod from starting.
-    async fn plan(&self, pod: &DynamicObject, runsc: &Runsc) -> Result<Option<Restore>> {
+    async fn plan(&self, pod: &DynamicObject, runsc: &Runsc, starting: &Starting) -> Result<Option<Restore>> {
         let policies = self.policies_of(pod).await?;
-        let name = match wanted_by(pod) {
-            Some(name) => name.to_owned(),
-            None => match self.newest_for(pod, &policies).await? {
-                Some(name) => name,
-                None => return Ok(None),
-            },
+        let name = match self.choose(pod, &policies).await? {
+            Choice::Snapshot(name) => name,
+            Choice::Cold(why) => return self.start_cold(pod, why, starting).await.map(|()| None),
         };
         let prepare = async {
-            let snapshot = self.snapshots.cache.read(&Key::beside(pod, &name)).await?;
+            let (cache, key) = (&self.snapshots.cache, Key::beside(pod, &name));
+            let snapshot = cache.read(&key).await?;
             let snapshot =
                 snapshot.with_context(|| format!("namespace {} has none so named", namespace_of(pod)))?;
             check_fit(&snapshot, pod, &policies)?;
-            self.fetch(&snapshot, pod, runsc).await
+            // First, so that a cold start after this try knows to undo it.
+            if !is_held_back(pod) {
+                self.tell(pod, restoring(&name)).await?;
+            }
+            let fetched = self.fetch(&snapshot, pod, runsc, starting).await;
+            // What came after the deletion was not dropped with it.
+            if cache.find(&key).await?.is_none() {
+                self.store.forget_later(&snapshot);
+                bail!("it was deleted meanwhile");
+            }
+            fetched
         };
         prepare.await.map(Some).with_context(|| format!("cannot restore PodSnapshot {name}"))
     }
 
-    /// For a Pod that names none. If it passes one over, it tells the Pod why.
-    async fn newest_for(&self, pod: &DynamicObject, policies: &[DynamicObject]) -> Result<Option<String>> {
+    async fn start_cold(
+        &self,
+        pod: &DynamicObject,
+        mut why: Option<anyhow::Error>,
+        starting: &Starting,
+    ) -> Result<()> {
+        if is_held_back(pod) {
+            for (_, dir) in self.empty_dirs(pod) {
+                refill(dir, None, starting.clone()).await?;
+            }
+            why.get_or_insert_with(|| anyhow!("it was held back, and now has no snapshot to start from"));
+        }
+        match why {
+            Some(why) => self.tell(pod, Finding::fault(STARTED_COLD, why)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// The one that the Pod names, or else the newest that it may have.
+    async fn choose(&self, pod: &DynamicObject, policies: &[DynamicObject]) -> Result<Choice> {
+        if let Some(name) = wanted_by(pod) {
+            return Ok(Choice::Snapshot(name.into()));
+        }
         let mut selectors = vec![format!("{OWNER}={}", owner_of(pod))];
         let groups = policies.iter().filter_map(|it| policy::group_labels(it, pod).ok());
         selectors.extend(groups.filter(|it| !it.is_empty()).map(|it| policy::as_selector(&it)));
@@ -146,17 +188,21 @@ impl Agent {
 
         let check = |it| check_inheritance(it, pod).and_then(|()| check_fit(it, pod, policies));
         if let Some(fitting) = candidates.iter().find(|it| check(it).is_ok()) {
-            return Ok(Some(fitting.name_any()));
+            return Ok(Choice::Snapshot(fitting.name_any()));
         }
-        if let Some((name, Err(why))) = candidates.first().map(|it| (it.name_any(), check(it))) {
-            let why = why.context(format!("not restored from PodSnapshot {name}"));
-            self.tell(pod, Finding::fault(STARTED_COLD, why)).await?;
-        }
-        Ok(None)
+        Ok(Choice::Cold(candidates.first().and_then(|it| {
+            check(it).with_context(|| format!("not restored from PodSnapshot {}", it.name_any())).err()
+        })))
     }
 
     /// Fills the Pod's emptyDirs, and puts the checkpoint where `runsc` can read it.
-    async fn fetch(&self, snapshot: &Object, pod: &DynamicObject, runsc: &Runsc) -> Result<Restore> {
+    async fn fetch(
+        &self,
+        snapshot: &Object,
+        pod: &DynamicObject,
+        runsc: &Runsc,
+        starting: &Starting,
+    ) -> Result<Restore> {
         let (name, location) = (snapshot.name_any(), Origin::of(snapshot)?.location);
         let stored =
             self.store.vault.open(&self.store.reference(&location, namespace_of(pod), &name)).await?;
@@ -173,11 +219,7 @@ impl Agent {
         }
         for (tree, dir) in self.empty_dirs(pod) {
             let staged = stored.stage(&tree).await?.with_context(|| format!("it has no {tree}"))?;
-            blocking(move || {
-                let fill = || anyhow::Ok(staged.unpack(emptied(&dir)?.as_fd(), Target::Empty, None)?);
-                fill().with_context(|| format!("cannot fill {}", dir.display()))
-            })
-            .await?;
+            refill(dir, Some(staged), starting.clone()).await?;
         }
         let image = stored.memory().await?.context("it has no memory")?;
 
@@ -188,9 +230,20 @@ impl Agent {
         let images = saved.images.iter().filter_map(|it| it.split_once('='));
         let awaited = images.map(|(container, image)| (container.into(), image.into())).collect();
         let path = image.path().into();
-        self.images.borrow_mut().insert(uid_of(pod).into(), image);
+        // Nothing would unpin it for a Pod that has gone.
+        if self.pods.cache.find(&Key::of(pod)).await?.is_some_and(|it| it.uid() == pod.uid()) {
+            self.images.borrow_mut().insert(uid_of(pod).into(), image);
+        }
         Ok(Restore { snapshot: name, image: path, awaited, finished: fit::finished(pod), trouble: None })
     }
+}
+
+fn restoring(snapshot: &str) -> Finding {
+    Finding::unmet(RESTORING, format!("from PodSnapshot {snapshot}"))
+}
+
+fn is_held_back(pod: &DynamicObject) -> bool {
+    matches!(condition_of(pod, RESTORED)["reason"].as_str(), Some(RESTORING | RESTORE_FAILED))
 }
 
 fn wanted_by(pod: &DynamicObject) -> Option<&str> {
@@ -225,6 +278,18 @@ fn check_fit(snapshot: &DynamicObject, pod: &DynamicObject, policies: &[DynamicO
 }
 
 /// An earlier try may have filled it.
+async fn refill(dir: PathBuf, contents: Option<StagedTree>, starting: Starting) -> Result<()> {
+    blocking(move || {
+        let _starting = starting;
+        let fill = || {
+            let root = emptied(&dir)?;
+            anyhow::Ok(contents.map_or(Ok(()), |it| it.unpack(root.as_fd(), Target::Empty, None))?)
+        };
+        fill().with_context(|| format!("cannot fill {}", dir.display()))
+    })
+    .await
+}
+
 fn emptied(dir: &Path) -> std::io::Result<File> {
     for entry in fs::read_dir(dir)? {
         let entry = entry?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use hibernal_sandbox::runsc::{TIMEOUT, check_fit, cpu_features};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
@@ -45,17 +46,27 @@ impl Runsc {
         Ok(Self { binary: binary.canonicalize()?, root: root.into(), overlay, stamp: stamp(binary)? })
     }
 
+    pub async fn is_paused(&self, sandbox: &str) -> Result<bool> {
+        let state: Value = serde_json::from_slice(&self.output(&["state"], sandbox).await?)?;
+        Ok(state["status"] == "paused")
+    }
+
     pub async fn run(&self, words: &[&str], sandbox: &str) -> Result<()> {
-        let mut command = Command::new(self.reached());
-        command.arg(format!("--root={}", self.root)).args(words).arg(sandbox).env_clear().kill_on_drop(true);
-        let verb = words[0];
+        self.output(words, sandbox).await.map(drop)
+    }
+
+    async fn output(&self, words: &[&str], sandbox: &str) -> Result<Vec<u8>> {
+        let (mut command, verb) = (Command::new(self.reached()), words[0]);
+        command.arg(format!("--root={}", self.root)).args(words).arg(sandbox).env_clear();
+        // Cut short, these two would leave runsc with a wrong idea of whether the sandbox is paused.
+        command.kill_on_drop(!matches!(verb, "pause" | "resume"));
         let ended = tokio::time::timeout(TIMEOUT, command.output()).await;
         let ended = ended.with_context(|| format!("runsc {verb} did not finish"))?;
         let ended = ended.with_context(|| format!("cannot run {}", self.binary.display()))?;
         let said = String::from_utf8_lossy(&ended.stderr);
         let cause = said.lines().next().map_or_else(|| ended.status.to_string(), String::from);
         ensure!(ended.status.success(), "runsc {verb} failed: {cause:.1000}");
-        Ok(())
+        Ok(ended.stdout)
     }
 
     fn reached(&self) -> PathBuf {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hibernal_api::node::{Secret, SnapshotRef};
 use hibernal_snapshot::Vault;
-use hibernal_storage::Storage;
+use hibernal_storage::{Storage, if_present};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
@@ -32,6 +32,8 @@ impl Store {
         let key = files.get(KEY_FILE).and_then(|it| hex::decode(it.trim()).ok()?.try_into().ok());
         let key =
             key.with_context(|| format!("the Secret {KEY_SECRET} needs a `{KEY_FILE}` of 64 hex digits"))?;
+        // With no room, it drops the copies. Some may be of snapshots that were deleted while no agent ran.
+        Vault::new(&settings.data_dir, 0)?;
         let vault = Vault::new(&settings.data_dir, settings.cache_bytes)?;
         // A snapshot is Ready only once it is in storage, so these belong to none.
         vault.keep_unsent(&[], Duration::ZERO)?;
@@ -43,6 +45,16 @@ impl Store {
         let id = format!("{namespace}.{name}");
         let key = blake3::derive_key(KEY_CONTEXT, &[&self.key, id.as_bytes()].concat());
         SnapshotRef { uri: format!("{location}/{FOLDER}/{id}"), key: Secret(key) }
+    }
+
+    pub async fn has_whole(&self, snapshot: &DynamicObject) -> Result<bool> {
+        let objects = self.objects(snapshot);
+        for uri in &objects {
+            if if_present(self.storage.size(uri).await)?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(!objects.is_empty())
     }
 
     /// From storage. It may be repeated.

@@ -10,10 +10,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
+use tokio::sync::OwnedMutexGuard;
 
 use super::reporting::Finding;
-use super::resources::{FINALIZER, ORIGIN_POD, OWNER, Origin, is_usable, namespace_of, owner_of, uid_of};
-use super::{Agent, fit, policy, store};
+use super::resources::{FINALIZER, ORIGIN_POD, OWNER, Origin, is_usable, namespace_of, owner_of};
+use super::{Agent, fit, policy, store, upkeep};
 use crate::machinery::cache::{Key, Object};
 use crate::machinery::conditions::condition_of;
 use crate::pods::resources::{NAME_HASH, age, text};
@@ -21,6 +22,7 @@ use crate::pods::resources::{NAME_HASH, age, text};
 const TRIGGERED: &str = "Triggered";
 const IN_PROGRESS: &str = "InProgress";
 pub const FAILED: &str = "Failed";
+pub const STORED: &str = "Stored";
 /// Less than the SDK waits.
 const LONGEST_UNCLAIMED: Duration = Duration::from_mins(2);
 const LONGEST_TAKING: Duration = Duration::from_mins(30);
@@ -34,9 +36,12 @@ impl Agent {
         let (status, here) = (&trigger.data["status"], self.settings.node.as_str());
         let outcome = match condition_of(&trigger, TRIGGERED)["reason"].as_str() {
             None if self.leads.get() || self.pods.cache.get(&target).is_some() => {
+                let Some(turn) = self.try_turn(&target, &self.triggers.queue, Key::of(&trigger)) else {
+                    return Ok(());
+                };
                 let pod = self.pods.cache.read(&target).await?;
                 match pod.as_ref().map(|pod| (pod, text(&pod.data["spec"]["nodeName"]))) {
-                    Some((pod, node)) if node == here => self.claim_and_take(&trigger, pod).await?,
+                    Some((pod, node)) if node == here => self.claim_and_take(&trigger, pod, turn).await?,
                     None => Err(anyhow!("there is no such Pod")),
                     Some((_, "")) => Err(anyhow!("it is not on a node yet")),
                     Some((_, node)) if age(&trigger) > LONGEST_UNCLAIMED => {
@@ -51,6 +56,10 @@ impl Agent {
                 let name = text(&status["snapshotCreated"]["name"]);
                 match self.snapshots.cache.read(&Key::beside(&trigger, name)).await? {
                     Some(snapshot) if is_usable(&snapshot) => Ok(name.into()),
+                    // All of it may have reached storage.
+                    Some(snapshot) if upkeep::reason(&snapshot).is_none() => {
+                        return self.look_again(&trigger);
+                    }
                     _ => Err(anyhow!("its node's agent was stopped meanwhile; trigger another")),
                 }
             }
@@ -89,7 +98,12 @@ impl Agent {
     }
 
     /// The outer error is the claim's, and the inner one is for the trigger to report.
-    async fn claim_and_take(&self, trigger: &Object, pod: &DynamicObject) -> Result<Result<String>> {
+    async fn claim_and_take(
+        &self,
+        trigger: &Object,
+        pod: &DynamicObject,
+        turn: OwnedMutexGuard<()>,
+    ) -> Result<Result<String>> {
         let key = Key::beside(pod, &uuid::Uuid::new_v4().to_string());
         let claim = json!({"nodeName": self.settings.node, "snapshotCreated": {"name": key.name}});
         self.report(&self.triggers.cache, trigger, TRIGGERED, Finding::unmet(IN_PROGRESS, ""), claim).await?;
@@ -97,6 +111,13 @@ impl Agent {
         let taken = self.take(pod, &key).await;
         self.unfinished.borrow_mut().remove(&key.name);
         self.snapshots.queue.add(key.clone());
+        if taken.is_ok() {
+            // Clients order snapshots by their creation, in whole seconds.
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                drop(turn);
+            });
+        }
         Ok(taken.map(|()| key.name))
     }
 
@@ -115,10 +136,11 @@ impl Agent {
         labels.insert(OWNER.into(), owner_of(pod).into());
         fit::check_restorable(pod)?;
 
-        let turn = self.turns.get_or(uid_of(pod).to_owned(), Default::default).lock_owned().await;
-        let _room = self.checkpoints.acquire().await;
+        let room = self.checkpoints.acquire().await;
         let reference = self.store.reference(&location, namespace_of(pod), &key.name);
         let objects = self.checkpoint(pod, &reference).await?.objects;
+        // One policy's slow storage must not hold up another's Pods.
+        drop(room);
         let origin = Origin {
             node: self.settings.node.clone(),
             pod_spec_hash: fit::spec_hash(pod),
@@ -133,20 +155,15 @@ impl Agent {
         let publish = async {
             let cache = &self.snapshots.cache;
             cache.create(key, snapshot).await?.context("the snapshot's name is taken")?;
-            // Clients order snapshots by their creation, in whole seconds.
-            tokio::spawn(async move {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                drop(turn);
-            });
             let upload = tokio::time::timeout(LONGEST_TAKING, self.store.vault.upload(&reference)).await;
             upload.context("the upload did not finish")??;
             let snapshot = cache.find(key).await?.context("the snapshot was deleted meanwhile")?;
-            self.report(cache, &snapshot, "Ready", Finding::met("Stored", ""), json!({})).await
+            self.state(&snapshot, Finding::met(STORED, "")).await
         };
         let published = publish.await;
         if published.is_err() {
             store::forget(self.store.vault.clone(), objects).await;
         }
-        published.map(drop)
+        published
     }
 }

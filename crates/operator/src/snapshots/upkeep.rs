@@ -11,7 +11,7 @@ use super::reporting::Finding;
 use super::resources::{
     FINALIZER, Origin, SNAPSHOT, group_of, is_usable, namespace_of, newest_first, policy_of,
 };
-use super::taking::{ABANDONED, FAILED};
+use super::taking::{ABANDONED, FAILED, STORED};
 use super::{Agent, policy};
 use crate::machinery::cache::{Cache, Key, Object, Overtaken};
 use crate::machinery::conditions::condition_of;
@@ -19,6 +19,7 @@ use crate::machinery::objects::is_deleting;
 use crate::pods::resources::{age, time, time_until};
 
 const INVALID: &str = "InvalidConfiguration";
+const UNREACHABLE: &str = "StorageUnreachable";
 
 /// That of its condition, which a snapshot lacks while it is being uploaded.
 pub fn reason(snapshot: &DynamicObject) -> Option<&str> {
@@ -27,31 +28,13 @@ pub fn reason(snapshot: &DynamicObject) -> Option<&str> {
 
 impl Agent {
     pub(super) async fn keep_snapshot(&self, snapshot: Object) -> Result<()> {
-        let cache = &self.snapshots.cache;
-        let fault = async |reason, cause: &anyhow::Error| {
-            self.report(cache, &snapshot, "Ready", Finding::fault(reason, cause), json!({})).await.map(drop)
-        };
-        if reason(&snapshot).is_none() {
-            // Until it has one, its data is not deleted: an upload could land afterwards.
-            let is_over = match Origin::of(&snapshot) {
-                Ok(it) if it.node == self.settings.node => {
-                    !self.unfinished.borrow().contains(&snapshot.name_any())
-                }
-                Ok(_) => self.leads.get() && age(&snapshot) > ABANDONED,
-                Err(error) if self.leads.get() => return fault(INVALID, &error).await,
-                Err(_) => false,
-            };
-            return if is_over {
-                fault(FAILED, &anyhow::anyhow!("its upload did not finish")).await
-            } else {
-                Ok(())
-            };
-        }
-        if !self.leads.get() {
+        if matches!(reason(&snapshot), None | Some(UNREACHABLE)) {
+            self.settle(&snapshot).await
+        } else if !self.leads.get() {
             Ok(())
         } else if is_deleting(&snapshot) {
             if let Err(error) = self.store.remove(&snapshot).await {
-                fault("DeletionFailed", &error).await?;
+                self.state(&snapshot, Finding::fault("DeletionFailed", &error)).await?;
                 return Err(error);
             }
             let snapshots = SNAPSHOT.within(&self.client, namespace_of(&snapshot));
@@ -62,6 +45,36 @@ impl Agent {
         } else {
             self.retain(&snapshot).await
         }
+    }
+
+    /// Its upload failed or was cut short, or it has been put back from a backup. Storage tells which.
+    async fn settle(&self, snapshot: &Object) -> Result<()> {
+        let is_over = match Origin::of(snapshot) {
+            Ok(it) if it.node == self.settings.node => {
+                !self.unfinished.borrow().contains(&snapshot.name_any())
+            }
+            Ok(_) => self.leads.get() && age(snapshot) > ABANDONED,
+            Err(error) if self.leads.get() => {
+                return self.state(snapshot, Finding::fault(INVALID, error)).await;
+            }
+            Err(_) => false,
+        };
+        // Until then its data is not deleted: an upload could land afterwards.
+        if !is_over {
+            return Ok(());
+        }
+        let is_whole = if is_deleting(snapshot) { Ok(false) } else { self.store.has_whole(snapshot).await };
+        let finding = match &is_whole {
+            Ok(true) => Finding::met(STORED, ""),
+            Ok(false) => Finding::fault(FAILED, "its upload did not finish"),
+            Err(error) => Finding::fault(UNREACHABLE, error),
+        };
+        self.state(snapshot, finding).await?;
+        is_whole.map(drop)
+    }
+
+    pub(super) async fn state(&self, snapshot: &Object, finding: Finding) -> Result<()> {
+        self.report(&self.snapshots.cache, snapshot, "Ready", finding, json!({})).await.map(drop)
     }
 
     async fn retain(&self, snapshot: &Object) -> Result<()> {
@@ -97,7 +110,7 @@ impl Agent {
 
     pub(super) async fn keep_storage_config(&self, config: Object) -> Result<()> {
         let location = policy::location(&config);
-        let reason = if location.is_ok() { "StorageUnreachable" } else { INVALID };
+        let reason = if location.is_ok() { UNREACHABLE } else { INVALID };
         self.vet(&self.storage_configs.cache, &config, reason, async { self.store.probe(&location?).await })
             .await
     }
