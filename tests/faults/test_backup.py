@@ -4,42 +4,22 @@ import contextlib
 import fcntl
 import shutil
 import stat
-import subprocess
 
 import pytest
 
-from rig.actor import Actor
 from rig.api import ref
+from rig.atespace import Atespace
+from rig.backups import on, restored, run
 from rig.checks import spoiled
 from rig.cli import assert_failed
 from rig.crowd import Crowd
 from rig.gcs_stand_in import GcsStandIn
 from rig.ledger import Ledger
-from rig.paths import BINARY
-from rig.server import Server, environment
-from rig.snapshots import is_stored, uri
+from rig.server import Server
+from rig.snapshots import flipped, is_stored, uri
 from rig.stage import Stage
 from rig.stores import Bucket, Directory
-from rig.waiting import PATIENCE, until
-
-
-def run(*words, env=None, check=True):
-    options = {"env": environment(env), "capture_output": True, "text": True, "timeout": PATIENCE}
-    done = subprocess.run([BINARY, *words], check=False, **options)
-    assert not check or done.returncode == 0, done.stderr
-    return done
-
-
-@contextlib.contextmanager
-def restored(backup, data_dir, *flags, env=None):
-    run("restore", backup, "--data-dir", data_dir, *flags, env=env)
-    with Server(data_dir, "--pool-memory", "0", *flags, env=env) as server:
-        server.start()
-        yield server
-
-
-def on(server, actor):
-    return Actor(server, server.api.GetActor(actor=actor.ref))
+from rig.waiting import until
 
 
 def test_a_backup_of_a_running_server_needs_nothing_else(tmp_path, runsc):
@@ -109,15 +89,20 @@ def test_backups_under_load_hold_all_that_had_been_saved(tmp_path):
 @pytest.mark.full
 def test_nothing_is_collected_while_a_backup_runs(start_server):
     server = start_server()
-    actor = server.shared.actor()
-    actor.count()
-    actor.suspend("SYNCHRONOUS")
-    objects = server.stored()
+    stored, pending = server.shared.actor(), server.shared.actor()
+    stored.count()
+    stored.suspend("SYNCHRONOUS")
+    pending.count()
     with (server.data_dir / "backup.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        actor.delete()
-        assert server.stored() == objects
-    until(lambda: not actor.manifests(), "the collection")
+        with Directory(server.data_dir / "storage").outage():
+            pending.suspend()
+            objects = server.stored(), server.outbox()
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            pending.delete()
+        stored.delete()
+        server.restart()
+        assert (server.stored(), server.outbox()) == objects
+    until(lambda: not stored.manifests() and not server.outbox(), "the collection")
 
 
 @pytest.mark.full
@@ -129,7 +114,7 @@ def test_a_restore_into_the_same_bucket_shares_no_object(start_server, tmp_path)
         old.stop()
         run("backup", tmp_path / "backup", "--data-dir", old.data_dir, env=bucket.env)
         objects = bucket.sizes()
-        with restored(tmp_path / "backup", tmp_path / "new", "--storage", bucket.url, env=bucket.env) as new:
+        with restored(tmp_path / "backup", tmp_path / "new", storage=bucket.url, env=bucket.env) as new:
             assert on(new, actor).marks() == ["kept"] * 3
             on(new, actor).delete()
             new.api.DeleteActorTemplate(actor_template=ref(old.shell_template))
@@ -139,16 +124,15 @@ def test_a_restore_into_the_same_bucket_shares_no_object(start_server, tmp_path)
         old.stop()
 
 
-@pytest.mark.full
 def test_what_would_not_be_whole_is_refused(start_server, tmp_path):
     def back_up(data_dir):
         return run("backup", backup, "--data-dir", data_dir, check=False)
 
-    def restore(data_dir):
-        return run("restore", backup, "--data-dir", data_dir, check=False)
+    def restore(*flags, data_dir=tmp_path / "new"):
+        return run("restore", backup, "--data-dir", data_dir, *flags, check=False)
 
-    server, backup = start_server(), tmp_path / "backup"
-    actor, store = server.shared.actor(), Directory(server.data_dir / "storage")
+    server, backup = start_server("--pool-memory", "0"), tmp_path / "backup"
+    actor, store = server.shared.cold_actor(), Directory(server.data_dir / "storage")
     actor.count()
     snapshot = actor.suspend("SYNCHRONOUS").actor.status.snapshots[-1]
     assert_failed(back_up(tmp_path), "holds no installation")
@@ -156,14 +140,56 @@ def test_what_would_not_be_whole_is_refused(start_server, tmp_path):
         with spoiled(store, name):
             assert_failed(back_up(server.data_dir), name, "hibernal check")
         assert not backup.exists()
-    assert_failed(restore(tmp_path / "new"), "not a finished backup")
+    [guest] = server.data_dir.glob("runtimes/guest-*")
+    aside = shutil.move(guest, tmp_path)
+    assert_failed(back_up(server.data_dir), guest.name, "missing")
+    shutil.move(aside, guest)
+    assert_failed(restore(), "not a finished backup")
 
     assert back_up(server.data_dir).returncode == 0
     assert_failed(back_up(server.data_dir), "must not exist yet")
-    assert_failed(restore(server.data_dir), "not empty")
-    for number, pattern in enumerate(
-        [f"outbox/{snapshot.uuid}.pack-*", "images/blobs/*", "runtimes/*/guest"]
-    ):
-        with spoiled(store, next(backup.glob(pattern)).as_uri()):
-            assert_failed(restore(tmp_path / f"new-{number}"), "cannot restore")
-        assert not (tmp_path / f"new-{number}/hibernal.db").exists()
+    assert_failed(restore(data_dir=server.data_dir), "not empty")
+    kinds = ["hibernal.db", "token", "outbox/*", "images/images/*", "images/tags/*", "runtimes/*/guest"]
+    for file in (next(backup.glob(pattern)) for pattern in [*kinds, "inventory"]):
+        for change in (flipped, lambda whole: whole[: whole.rfind(b"\n", 0, -1) + 1], None):
+            with spoiled(store, file.as_uri(), change):
+                assert_failed(
+                    restore(),
+                    "not a finished backup" if not change and file.name == "inventory" else str(file),
+                )
+
+    # One that fails midway can be tried again, also at the top of a new file system.
+    (tmp_path / "new/lost+found").mkdir(parents=True)
+    assert_failed(restore("--storage", (backup / "token/storage").as_uri()), "cannot copy")
+    assert [it.name for it in (tmp_path / "new").iterdir()] == ["lost+found"]
+    assert restore().returncode == 0
+
+
+@pytest.mark.full
+def test_a_templates_own_bucket_keeps_its_snapshots(start_server, tmp_path):
+    """The atespace has the name of the folder that it is in."""
+    with contextlib.closing(GcsStandIn()) as service, contextlib.closing(Bucket(service)) as bucket:
+        flags = "--allow-storage", bucket.url, "--preview", "PerTemplateSnapshotLocation"
+        old = start_server(*flags, env=bucket.env)
+        space = Atespace(old, "atespaces")
+        spec = space.spec(snapshot_config={"storage_location": bucket.url})
+        template = old.api.CreateActorTemplate(actor_template=spec, headers=[("ate-preview-allowed", "true")])
+        space.golden(template)
+        actor = space.actor(template)
+        actor.mark("kept")
+        old.stop()
+        run("backup", tmp_path / "backup", "--data-dir", old.data_dir, env=bucket.env)
+        with restored(tmp_path / "backup", tmp_path / "new", *flags, env=bucket.env) as new:
+            assert not Directory(new.data_dir / "storage").sizes()
+            assert on(new, actor).marks() == ["kept"] * 3
+
+
+@pytest.mark.full
+def test_a_backup_says_which_images_it_lacks(start_server, tmp_path):
+    server = start_server()
+    [container] = server.shared.template(golden=False).containers
+    assert "warning" not in run("backup", tmp_path / "whole", "--data-dir", server.data_dir).stderr
+    for record in server.data_dir.glob("images/images/*"):
+        record.unlink()
+    done = run("backup", tmp_path / "lacking", "--data-dir", server.data_dir)
+    assert f"{container.image} is not stored" in done.stderr

@@ -119,7 +119,6 @@ def test_a_hard_link_does_not_fill_the_holes_of_a_file_below(cramped, tmp_path):
     neighbour.assert_healthy()
 
 
-@pytest.mark.full
 def test_a_pull_stops_short_of_the_disks_end(cramped, registry, tmp_path):
     server, neighbour = cramped
     image = registry.push(derive(tmp_path / "big", script="head -c 20M /dev/urandom >noise"), "big")
@@ -128,10 +127,29 @@ def test_a_pull_stops_short_of_the_disks_end(cramped, registry, tmp_path):
         os.posix_fallocate(file.fileno(), 0, disk.f_bavail * disk.f_frsize - 25 * MIB)
     with refused("RESOURCE_EXHAUSTED", "MiB are kept"):
         list(server.api.PullImage(reference=image))
+    # A batch waits for room, but not for this kind.
+    launch = {"actor": {"metadata": server.shared.named("big")}, "image": {"reference": image}}
+    [result] = server.api.LaunchActors(actors=[launch])
+    assert "MiB are kept" in result.message
     assert shutil.disk_usage(images).free > 24 * MIB
     neighbour.assert_healthy()
     ballast.unlink()
     assert list(server.api.PullImage(reference=image))[-1].image.reference == image
+
+
+def test_a_pull_that_cannot_be_unpacked_gives_its_room_back_and_a_batch_tries_it_once(cramped, registry, tmp_path):
+    server, _ = cramped
+    script = "head -c 4M /dev/urandom >noise; yes | head -c 40M >text"
+    image = registry.push(derive(tmp_path / "packed", script=script), "packed")
+    disk = os.statvfs(images := server.data_dir / "images")
+    with (ballast := images / "ballast").open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, disk.f_bavail * disk.f_frsize - 40 * MIB)
+    launches = [{"actor": {"metadata": {"atespace": server.shared.name}}, "image": {"reference": image}}] * 20
+    assert ["MiB are kept" in it.message for it in server.api.LaunchActors(actors=launches)] == [True] * 20
+    asked = [it for it in registry.blobs_asked if "/packed/" in it]
+    assert len(asked) == len(set(asked))
+    assert shutil.disk_usage(images).free > 39 * MIB
+    ballast.unlink()
 
 
 # What the runtime mounts on, and what the guest writes.

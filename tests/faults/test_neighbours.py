@@ -67,7 +67,9 @@ def test_forking_without_end(hog, neighbour):
 )
 def test_filling_memory(space, neighbour, fill):
     hog = space.cold_actor(limits={"memory_bytes": 64 * MIB})
-    hog.sh(f"(sleep 0.2; {fill}) &")
+    hog.resume()
+    # It may die before it answers.
+    hog.send(f"({fill}) &")
     neighbour.assert_healthy()
     assert hog.wait_for("CRASHED").crash.reason == ate.CRASH_REASON_OUT_OF_MEMORY
     neighbour.assert_answers()
@@ -107,6 +109,7 @@ def test_filling_its_disk(hog, neighbour, directory, fill):
 )
 def test_flooding_its_log(server, hog, neighbour, flood):
     hog.sh("echo oldest >&3")
+    hog.wait_for_log("oldest")
     logs = server.data_dir / "logs" / hog.uid
     with MemoryWatch(hog) as grown:
         hog.sh(f"{flood} >&3 &")
@@ -151,11 +154,11 @@ def test_flooding_connections_when_the_server_has_few_descriptors(start_server, 
     resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (512, 512))
 
     # Each takes two sockets and a pipe, so together they would take more than there are.
-    connect = f"mkfifo /tmp/silence; exec 5<>/tmp/silence; nc {ORIGIN} {origin} <&5"
-    hog.sh(f"{connect.replace('; nc', '; for n in $(seq 140); do nc')} >/dev/null & done")
+    connect = f"nc {ORIGIN} {origin} <>/tmp/silence"
+    hog.sh(f"mkfifo /tmp/silence; for n in $(seq 140); do {connect} >/dev/null & done")
     until(lambda: "short of file descriptors" in "".join(hog.audit()), "a refusal")
     neighbour.assert_healthy()
-    other.sh(f"({connect} >/tmp/greeting &)")
+    other.sh(f"mkfifo /tmp/silence; {connect} >/tmp/greeting &")
     until(lambda: other.sh("wc -c </tmp/greeting", check=False) == str(len(GREETING)), "its own connection")
 
 

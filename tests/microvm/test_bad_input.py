@@ -5,13 +5,16 @@ import subprocess
 import pytest
 
 from rig.atespace import MIB, Atespace
-from rig.microvm import EMULATION, GUEST_KERNEL, MICROVM, MONITORS, SMALL
+from rig.microvm import EMULATION, GUEST_KERNEL, MICROVM, MONITORS, QEMU, SMALL
 from rig.paths import BINARY
 from rig.server import up_command
 from rig.waiting import PATIENCE
 
-# Runs a command on what looks like a CPU without virtualization.
-WITHOUT_KVM = ["unshare", "--mount", "sh", "-c", 'mount --bind /dev/null /proc/cpuinfo && exec "$@"', "-"]
+# Runs a command with the CPU's flags from the file $0, and a /dev of plain files: those named in $1.
+ON_A_STAND_IN = """
+    mount --bind "$0" /proc/cpuinfo && mount -t tmpfs dev /dev && mkdir /dev/net &&
+    (cd /dev && touch null loop-control net/tun $1) && shift && exec "$@"
+"""
 
 
 def fails(*command):
@@ -27,16 +30,19 @@ def test_doctor_passes_what_the_tests_run_on(tmp_path):
     assert ("not a security boundary" in said) == bool(EMULATION)
 
 
-def test_without_kvm_nothing_falls_back_to_emulation(tmp_path):
-    data_dir = tmp_path / "data"
+@pytest.mark.parametrize(
+    ("cpu", "device", "phrases"),
+    [
+        ("sse2", "kvm", ["there is no KVM", "nested virtualization", "--sandbox-class gvisor"]),
+        ("sse2 vmx", "", ["there is no KVM", "modprobe kvm_intel"]),
+    ],
+)
+def test_without_kvm_nothing_falls_back_to_emulation(tmp_path, cpu, device, phrases):
+    data_dir, cpuinfo = tmp_path / "data", tmp_path / "cpuinfo"
+    cpuinfo.write_text(f"flags : {cpu}\n")
     for command in ([BINARY, "doctor", "--data-dir", data_dir, *MICROVM], up_command(data_dir, *MICROVM)):
-        said = fails(*WITHOUT_KVM, *command)
-        for phrase in (
-            "there is no KVM",
-            "nested virtualization",
-            "--sandbox-class gvisor",
-            "--insecure-emulation",
-        ):
+        said = fails("unshare", "--mount", "sh", "-c", ON_A_STAND_IN, cpuinfo, device, *command)
+        for phrase in (*phrases, "--insecure-emulation"):
             assert phrase in said
     assert not data_dir.exists()
 
@@ -49,6 +55,7 @@ def test_flags_for_microvms_need_the_class(tmp_path):
     ("version", "phrase"),
     [
         ("QEMU emulator version 7.2.22", "8.2 or later"),
+        ("cloud-hypervisor v51.1.0", "52 or later"),
         ("cloud-hypervisor v52.0.0", "cannot emulate"),
         ("something 1.0", "neither cloud-hypervisor nor qemu"),
     ],
@@ -79,10 +86,9 @@ def test_a_kernel_that_cannot_boot_is_told_with_its_console(start_server, tmp_pa
     (tmp_path / "modules.cpio").write_bytes(
         (GUEST_KERNEL / "modules.cpio").read_bytes().replace(b"\x7fELF", b"none")
     )
-    space = Atespace(start_server("--sandbox-class", "microvm", "--guest-kernel", tmp_path, *EMULATION))
+    space = Atespace(start_server("--sandbox-class", "microvm", "--guest-kernel", tmp_path, *QEMU))
     said = space.golden(space.template(limits=SMALL, wait=False)).error_message
-    assert "Kernel panic" in said
-    assert "loading /modules/01-" in said
+    assert "its console says: Error: loading /modules/01-" in said
     space.empty()
 
 

@@ -2,18 +2,21 @@
 
 import os
 import re
+import resource
 import signal
+import time
 
 import pytest
 
-from rig.api import ate
+from rig.api import ate, refused
 from rig.atespace import MIB
 from rig.microvm import SMALL, fields, monitor_of
+from rig.waiting import until
 
 pytestmark = pytest.mark.on_machines
 
 ADMIN = {"capabilities": {"add": ["SYS_ADMIN"]}}
-MOUNT_AN_IMAGE = "truncate -s 4M /data/image && mke2fs /data/image >/dev/null && mkdir /mnt && mount -o loop /data/image /mnt"
+MOUNT_AN_IMAGE = "truncate -s 4M /data/image && mke2fs -F /data/image >/dev/null && mkdir /mnt && mount -o loop /data/image /mnt"
 
 
 def test_a_real_kernel_mounts_a_disk_image_and_its_panic_is_a_crash(space, server_for):
@@ -37,6 +40,54 @@ def test_a_real_kernel_mounts_a_disk_image_and_its_panic_is_a_crash(space, serve
     assert any("Call Trace" in line for line in crash.last_log_lines)
     actor.revert()
     assert actor.sh("cat /mnt/file") == "inside"
+
+
+def test_what_only_the_guests_cache_holds_is_saved_with_the_files(space):
+    actor = space.cold_actor(space.shell(security_context=ADMIN), limits=SMALL, fidelity="ROOTFS")
+    # Nor can it lift its own limits.
+    assert "not permitted" in actor.sh("sh -c 'echo max >/sys/fs/cgroup/memory.max'", check=False)
+    actor.sh(f"{MOUNT_AN_IMAGE} && echo inside >/mnt/file")
+    actor.suspend_to("LOCAL")
+    assert actor.sh("mount -o loop /data/image /mnt && cat /mnt/file") == "inside"
+
+
+def test_a_link_that_the_guest_had_forgotten_is_the_same_file(space):
+    actor = space.cold_actor(space.shell(security_context=ADMIN), limits=SMALL)
+    actor.sh("cd /root; mkdir other; echo one >file; ln file other/link; cat file; exec 6<file")
+    actor.sh("echo 2 >/proc/sys/vm/drop_caches; echo 2 >/proc/sys/vm/drop_caches; echo two >>other/link")
+    assert actor.sh("cat file").split() == ["one", "two"]
+    actor.sh("printf ONE 1<>other/link; rm other/link")
+    assert actor.sh("cat file").split() == ["ONE", "two"]
+
+
+def test_open_files_cannot_keep_it_from_a_suspend(actor):
+    actor.sh("mkdir /root/many; cd /root/many; seq 100 | xargs touch")
+    resource.prlimit(actor.kernel_pid, resource.RLIMIT_NOFILE, (64, 64))
+    actor.sh("tail -f * >/dev/shm/said 2>&1 &")
+    # The programs that are open already still run.
+    until(lambda: "Too many open files" in actor.sh("cat /dev/shm/said"), "a refusal")
+    actor.suspend_to("LOCAL")
+    assert actor.sh("kill -0 $! && ls | wc -l") == "100"
+
+
+def test_deleted_files_are_saved_up_to_a_bound_and_need_no_room_on_the_disk(space):
+    actor = space.cold_actor(space.shell(security_context=ADMIN), limits=SMALL | {"disk_bytes": 16 * MIB})
+    # Each link is looked up afresh, so it is a file of its own to the steward.
+    actor.sh("""
+        cd /root; fallocate -l 10M file; for n in $(seq 10 19); do ln file $n; done; rm file
+        echo 2 >/proc/sys/vm/drop_caches
+        for n in $(seq 10 19); do eval "exec $((n + 10))<$n"; done; rm 1?
+    """)
+    with refused("INTERNAL", "deleted files hold 100 MiB"):
+        actor.suspend()
+    actor.sh('for n in $(seq 20 29); do eval "exec $n<&-"; done')
+
+    digest = actor.sh(
+        "exec 6</bin/busybox; cp -p /bin/busybox /bin/new; mv /bin/new /bin/busybox; md5sum <&6"
+    )
+    actor.sh("cat /dev/zero >fill", check=False)
+    actor.suspend_to("LOCAL")
+    assert actor.sh("md5sum </proc/self/fd/6") == digest
 
 
 def test_without_the_capability_root_cannot_change_the_kernel(actor):
@@ -84,8 +135,10 @@ def test_the_monitor_and_the_steward_are_confined(space):
 
     steward = monitor.with_name(str(actors[0].kernel_pid))
     assert set(os.listdir(steward / "root")) == {"root.0", "volume.data", "volume.identity", "guest", "actor"}
+    status = fields((steward / "status").read_text())
     # CHOWN, DAC_OVERRIDE, FOWNER and FSETID.
-    assert int(fields((steward / "status").read_text())["CapPrm"], 16) == 0b11011
+    assert (int(status["CapPrm"], 16), status["Seccomp"]) == (0b11011, "2")
+    assert [int((it / "oom_score_adj").read_text()) for it in (monitor, steward)] == [500, 500]
 
 
 def test_clones_under_qemu_map_one_image_and_share_its_pages(server_for):
@@ -108,6 +161,14 @@ def test_a_machine_that_hangs_is_a_crash_and_one_that_is_frozen_is_not(space):
     hung.resume()
     # To the host, a monitor that has stopped is a guest that has.
     os.kill(int(monitor_of(hung).name), signal.SIGSTOP)
+
+    # Meanwhile, a clock that has run ahead is put back.
+    fast = space.cold_actor(
+        space.shell(security_context={"capabilities": {"add": ["SYS_TIME"]}}), limits=SMALL
+    )
+    assert int(fast.sh(f"date -s @{int(time.time()) + 3600} +%s")) > time.time() + 3000
+    until(lambda: int(fast.sh("date +%s")) <= time.time() + 1, "the right time", interval=1)
+
     crash = hung.wait_for("CRASHED").crash
     assert crash.reason == ate.CRASH_REASON_SANDBOX_LOST
     assert "hung" in crash.message

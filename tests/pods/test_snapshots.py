@@ -1,4 +1,4 @@
-"""Pod snapshots, on a node that runs real gVisor sandboxes under containerd. Storage is a directory."""
+"""Pod snapshots, on nodes that run real gVisor sandboxes under containerd. Storage is a directory, or S3."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ import pytest
 import yaml
 from k8s_agent_sandbox.gke_extensions.snapshots.podsnapshot_client import PodSnapshotSandboxClient
 
-from rig.gvisor_node import STATE, TAINT, GvisorNode
+from rig.gvisor_node import LABEL, STATE, TAINT, GvisorNode
 from rig.kubelet import IMAGE, PAUSE, is_true
 from rig.paths import ROOT, RUNSC
 from rig.pod_model import (
@@ -34,6 +34,8 @@ from rig.pod_model import (
 )
 from rig.pod_runtime import LEGACY_PORT, direct, runtime_pod, sdk_client
 from rig.router import account
+from rig.seaweedfs import SeaweedFs
+from rig.stores import Bucket
 from rig.waiting import PATIENCE, until
 
 AGENTS = "hibernal-pod-snapshots"
@@ -90,18 +92,29 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def site(kubernetes, kubelet, tmp_path_factory):
+def s3(kubernetes, tmp_path_factory):
+    with (
+        contextlib.closing(SeaweedFs(tmp_path_factory.mktemp("seaweedfs"))) as service,
+        contextlib.closing(Bucket(service, kubernetes.site.network.address)) as bucket,
+    ):
+        yield bucket
+
+
+@pytest.fixture(scope="module")
+def site(kubernetes, kubelet, s3, tmp_path_factory):
     bucket = tmp_path_factory.mktemp("bucket")
     (bucket / "mark").touch()
     values = {
         "enabled": True,
         "args": ["--lease=4s"],
-        "nodeSelector": {"kubernetes.io/hostname": GvisorNode.name},
+        "nodeSelector": LABEL,
+        "storageSecret": "s3",
         "tolerations": [TAINT | {"operator": "Exists"}],
         "volumes": [{"name": "bucket", "hostPath": {"path": str(bucket)}}],
         "volumeMounts": [{"name": "bucket", "mountPath": str(bucket)}],
     }
     helm(kubernetes, "upgrade", f"--set-json=podSnapshots={json.dumps(values)}")
+    kubernetes.create(f"/api/v1/namespaces/{AGENTS}/secrets", {"metadata": {"name": "s3"}, "stringData": s3.env})
     with contextlib.closing(GvisorNode(kubernetes)) as node:
         site = Site(kubernetes, node, bucket)
         site.agent()
@@ -298,7 +311,12 @@ def test_a_pod_gets_only_a_snapshot_that_is_meant_for_it(kubernetes, site, names
     backup = {key: real["metadata"][key] for key in ("labels", "finalizers")}
     kubernetes.patch(namespace.path(SNAPSHOT, snapshot), {"metadata": {"finalizers": None}})
     namespace.delete(SNAPSHOT, snapshot)
+    # The bucket is not all back yet.
+    [manifest] = site.bucket.glob(f"**/{namespace.name}.{snapshot}/manifest")
+    aside = manifest.rename(site.bucket / "aside")
     namespace.create(SNAPSHOT, snapshot, backup, **real["spec"])
+    told(namespace, SNAPSHOT, snapshot, "Failed", "not all of its data")
+    aside.rename(manifest)
     namespace.reaches(SNAPSHOT, snapshot, "Stored")
 
     alike = {"labels": namespace.get(POD, "box")["metadata"]["labels"]}
@@ -314,6 +332,8 @@ def test_a_pod_gets_only_a_snapshot_that_is_meant_for_it(kubernetes, site, names
     start(namespace, "group", counter(), snapshot)
     start(namespace, "spec", counter(alike, {"env": [{"name": "A", "value": "b"}]}), snapshot)
     start(namespace, "runc", running(nodeName=site.node.name), snapshot)
+    start(namespace, "path", counter(alike), f"{snapshot}/status")
+    refused(namespace, "path", "no name of a resource")
     assert count(namespace, "asks") == 2
     refused(namespace, "group", "another group")
     refused(namespace, "spec", "another spec")
@@ -326,8 +346,28 @@ def test_a_pod_gets_only_a_snapshot_that_is_meant_for_it(kubernetes, site, names
     elsewhere.delete(POD, "named")
     # Nor does a copy of the resource reach its data, to read it or to delete it.
     elsewhere.create(SNAPSHOT, snapshot, backup, **real["spec"])
+    elsewhere.reaches(SNAPSHOT, snapshot, "Failed")
+    elsewhere.delete(SNAPSHOT, snapshot)
     elsewhere.gone(SNAPSHOT, snapshot)
-    assert list(site.bucket.glob(f"**/{namespace.name}.{snapshot}/manifest"))
+    assert manifest.exists()
+
+
+def test_without_groups_a_replica_neither_gets_nor_pushes_out_anothers_snapshot(kubernetes, site, namespace):
+    policy(namespace, group=[], most=1)
+    # A stand-in for a StatefulSet, whose controller does not run here.
+    owner = kubernetes.create(f"/api/v1/namespaces/{namespace.name}/configmaps", {"metadata": {"name": "web"}})
+    reference = {"apiVersion": "v1", "kind": "ConfigMap", "name": "web", "uid": uid_of(owner)}
+    replica = counter({"ownerReferences": [reference | {"controller": True}]})
+    kept = set()
+    for name in ("web-0", "web-1"):
+        start(namespace, name, replica)
+        assert count(namespace, name) == 1
+        kept.add(take(namespace, name))
+    namespace.delete(POD, "web-0")
+    namespace.gone(POD, "web-0")
+    start(namespace, "web-0", replica)
+    assert count(namespace, "web-0") == 2
+    assert {name_of(it) for it in namespace.all(SNAPSHOT)} == kept
 
 
 def test_a_group_shares_its_snapshot_and_one_that_cannot_be_restored_holds_the_pod_back(site, namespace):
@@ -408,7 +448,8 @@ def test_a_failed_snapshot_leaves_the_pod_running_and_holds_up_no_other(site, na
     until(reached.exists, "the checkpoint")
     # More than the agent works on at once.
     for _ in range(40):
-        trigger(namespace, "pod", flood="yes")
+        last = trigger(namespace, "pod", flood="yes")
+    namespace.reaches(TRIGGER, last, "Queued", of="Triggered")
     told(namespace, TRIGGER, trigger(namespace, "absent"), "Failed", "no such Pod")
     namespace.delete(TRIGGER, "", labelSelector="flood")
     site.kill_agent()
@@ -423,8 +464,6 @@ def test_a_failed_snapshot_leaves_the_pod_running_and_holds_up_no_other(site, na
 
     told(namespace, TRIGGER, trigger(namespace, "pod"), "Failed", str(blocked))
     [failed] = map(name_of, namespace.all(SNAPSHOT))
-    told(namespace, SNAPSHOT, failed, "StorageUnreachable", str(blocked))
-    namespace.delete(SNAPSHOT, failed)
     told(namespace, SNAPSHOT, failed, "DeletionFailed", str(blocked))
     blocked.unlink()
     namespace.gone(SNAPSHOT, failed)
@@ -518,6 +557,28 @@ def test_bad_resources_are_told_why(kubernetes, site, namespace):
         kubernetes.patch(namespace.path(POD, "runc"), {"metadata": {"labels": {"case": label}}})
         told(namespace, TRIGGER, trigger(namespace, "runc"), "Failed", phrase)
     assert namespace.all(SNAPSHOT) == []
+
+
+def test_a_pod_moves_to_another_node_through_s3(kubernetes, site, s3, namespace):
+    site.store_in("s3", url=s3.url)
+    policy(namespace, group=["user"], storageConfigName="s3")
+    labels = {"labels": {"user": "one"}}
+    start(namespace, "first", counter(labels))
+    assert count(namespace, "first") == 1
+    snapshot = take(namespace, "first")
+    assert any(snapshot in uri for uri in s3.sizes())
+
+    with contextlib.closing(GvisorNode(kubernetes, 1)) as other:
+        start(namespace, "second", counter(labels, nodeName=other.name), snapshot)
+        assert count(namespace, "second") == 2
+        namespace.delete(POD, "second")
+        namespace.gone(POD, "second")
+    # No controller here removes the Pods of a node that is gone.
+    on_it = f"spec.nodeName={other.name}"
+    kubernetes.delete(f"/api/v1/namespaces/{AGENTS}/pods", fieldSelector=on_it, gracePeriodSeconds=0)
+    namespace.delete(SNAPSHOT, snapshot)
+    namespace.gone(SNAPSHOT, snapshot)
+    assert not s3.sizes()
 
 
 def test_the_guides_example_is_valid(kubernetes, site, namespace):

@@ -70,7 +70,7 @@ impl Control {
         }
     }
 
-    fn is_being_backed_up(&self) -> bool {
+    pub(crate) fn is_being_backed_up(&self) -> bool {
         let file = self.config.backup_lock.as_ref().and_then(|path| File::open(path).ok());
         file.is_some_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }

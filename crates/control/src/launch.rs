@@ -36,8 +36,8 @@ pub struct Launches {
 pub struct Batch {
     /// Set if they wait for room: it is cancelled when the caller has gone.
     patience: Option<CancellationToken>,
-    /// So that a tag is looked up once, and means one image.
-    digests: parking_lot::Mutex<HashMap<String, Arc<OnceCell<String>>>>,
+    /// So that a tag is looked up once, and means one image, and one that is refused is pulled once.
+    digests: parking_lot::Mutex<HashMap<String, Arc<OnceCell<Result<String>>>>>,
 }
 
 impl Control {
@@ -105,11 +105,12 @@ impl Control {
         let template: TemplateRecord = match (&request.image, &actor.actor_template) {
             (Some(image), _) => {
                 let digest = batch.digests.lock().entry(image.reference.clone()).or_default().clone();
-                let pull = async || {
-                    self.any_node().await?.pull_image(&image.reference, &|_| ()).await.map(|it| it.reference)
+                let pull = async || match self.any_node().await?.pull_image(&image.reference, &|_| ()).await {
+                    Err(passing) if passing.code() == Code::Unavailable => Err(passing),
+                    settled => Ok(settled.map(|it| it.reference)),
                 };
-                self.template_for_image(&metadata.atespace, image, digest.get_or_try_init(pull).await?)
-                    .await?
+                let digest = digest.get_or_try_init(pull).await?.clone()?;
+                self.template_for_image(&metadata.atespace, image, &digest).await?
             }
             (None, Some(template)) => self.referenced(template).await?,
             (None, None) => {

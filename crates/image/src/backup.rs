@@ -1,6 +1,7 @@
 //! Images in a backup: the store's blobs and records, without the layers, which are unpacked anew.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
 };
@@ -15,20 +16,28 @@ use crate::{
     staging::{Source, Staging},
 };
 
-/// Blocks. Copies the imported images and those `in_use` out of a store that a server may have open, and
-/// says how many. Nothing is synced.
-pub fn back_up(store: &Path, in_use: &[String], to: &Path) -> Result<usize> {
+pub struct BackedUp {
+    pub copied: usize,
+    /// References that are in use, and that the store has no image for.
+    pub lacking: Vec<String>,
+}
+
+/// Blocks. Copies the imported images and those `in_use` out of a store that a server may have open.
+/// Nothing is synced.
+pub fn back_up(store: &Path, in_use: &BTreeSet<String>, to: &Path) -> Result<BackedUp> {
     let (from, to) = (Cache::at(store), Cache::open(to)?);
-    let in_use: Vec<_> = in_use.iter().filter_map(|it| it.parse::<Reference>().ok()?.digest).collect();
+    let digest = |reference: &String| reference.parse::<Reference>().ok()?.digest;
+    let wanted: Vec<_> = in_use.iter().filter_map(digest).collect();
     // Names first, so that each one's image is there by the time that those are listed.
     copy_tags(&from, &to)?;
-    let mut images = 0;
-    for record in records(&from)?.iter().filter(|it| !it.pulled || in_use.contains(&it.digest)) {
+    let mut copied = Vec::new();
+    for record in records(&from)?.iter().filter(|it| !it.pulled || wanted.contains(&it.digest)) {
         copy_blobs(&from, record.digest, |blob| Shelf::Blobs.item(&to.root, blob))?;
         copy(Shelf::Images, record.digest, &from, &to)?;
-        images += 1;
+        copied.push(record.digest);
     }
-    Ok(images)
+    let lacking = in_use.iter().filter(|it| !digest(it).is_some_and(|it| copied.contains(&it)));
+    Ok(BackedUp { copied: copied.len(), lacking: lacking.cloned().collect() })
 }
 
 /// Blocks. Fills a store that no server has open.

@@ -26,6 +26,10 @@ pub enum Error {
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    pub fn is_lack_of_room(&self) -> bool {
+        matches!(self, Self::Io(_, cause) if cause.kind() == io::ErrorKind::StorageFull)
+    }
+
     /// Puts the operation that failed in front of the message.
     pub(crate) fn during(mut self, operation: impl Display) -> Self {
         let (Self::NotFound(message)

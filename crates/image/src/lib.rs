@@ -35,7 +35,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use crate::{
-    backup::{back_up, restore},
+    backup::{BackedUp, back_up, restore},
     error::Error,
     registry::download,
 };

@@ -250,7 +250,9 @@ impl Pull<'_> {
     async fn clean_up(self, outcome: &Result<ImageRecord>) {
         self.staging.budget.cancel();
         let _idle = self.unpackers.acquire_many(parallelism() as u32).await;
-        if matches!(outcome, Ok(_) | Err(Error::Invalid(_))) {
+        if matches!(outcome, Ok(_) | Err(Error::Invalid(_)))
+            || outcome.as_ref().is_err_and(Error::is_lack_of_room)
+        {
             for (digest, partial) in self.partials.into_inner() {
                 let _turn = self.puller.blob_turns.take(digest).await;
                 let _ = tokio::fs::remove_file(partial).await;

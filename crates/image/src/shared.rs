@@ -23,6 +23,7 @@ use crate::{
     limits,
     manifest::{self, Document},
     outline::{self, Outline},
+    room::Room,
 };
 
 const BLOBS_AT_ONCE: usize = 4;
@@ -105,7 +106,9 @@ impl Shared {
     /// Writes a verified blob to a new file.
     pub async fn blob(&self, digest: Digest, to: &Path, report: &(dyn Fn(u64) + Sync)) -> Result<()> {
         let bundle = self.existing(digest).await?;
-        copy(&bundle, digest, File::create(to).on_disk("create", to)?, report).await.map(drop)
+        let file = File::create(to).on_disk("create", to)?;
+        Room::at(to).ask(bundle.size()).on_disk("write", to)?;
+        copy(&bundle, digest, file, report).await.map(drop)
     }
 
     async fn existing(&self, blob: Digest) -> Result<Bundle> {

@@ -12,6 +12,7 @@ pub mod namespace;
 #[cfg(feature = "tokio")]
 pub mod process;
 pub mod random;
+pub mod seccomp;
 pub mod spawn;
 pub mod steering;
 pub mod tap;

@@ -1,17 +1,29 @@
 //! A node's images and runtimes, on their way into a backup and out of it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use hibernal_sandbox::Runtimes;
+use anyhow::{Context, Result, ensure};
+use hibernal_image::BackedUp;
+use hibernal_sandbox::{RETIRED, Runtimes};
 
 use crate::{IMAGES_DIR, RUNTIMES_DIR};
 
-/// Blocks. A server may be running. Returns how many images there were. Nothing is synced.
-pub fn back_up(data_dir: &Path, images_in_use: &[String], backup: &Path) -> Result<usize> {
-    copy_runtimes(&data_dir.join(RUNTIMES_DIR), &backup.join(RUNTIMES_DIR))?;
+/// Blocks. A server may be running. Nothing is synced.
+pub fn back_up(
+    data_dir: &Path,
+    runtimes_in_use: &BTreeSet<String>,
+    images_in_use: &BTreeSet<String>,
+    backup: &Path,
+) -> Result<BackedUp> {
+    let copies = backup.join(RUNTIMES_DIR);
+    copy_runtimes(&data_dir.join(RUNTIMES_DIR), &copies)?;
+    for name in runtimes_in_use {
+        let is_accounted_for = copies.join(name).exists() || copies.join(format!("{name}{RETIRED}")).exists();
+        ensure!(is_accounted_for, "the runtime {name} is missing");
+    }
     Ok(hibernal_image::back_up(&data_dir.join(IMAGES_DIR), images_in_use, &backup.join(IMAGES_DIR))?)
 }
 
@@ -27,7 +39,7 @@ fn copy_runtimes(from: &Path, to: &Path) -> Result<()> {
     for entry in fs::read_dir(from).with_context(|| format!("cannot read {}", from.display()))? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         let (original, copy) = (from.join(&name), to.join(&name));
-        if name.ends_with(hibernal_sandbox::RETIRED) {
+        if name.ends_with(RETIRED) {
             File::create(copy)?;
         } else if !name.contains('.') {
             copy_program(&name, &original, &copy)

@@ -58,7 +58,10 @@ fn with_console(reason: CrashReason, mut message: String, sandbox: &Sandbox) -> 
     let shorten =
         |line: &str| line[..line.floor_char_boundary(LONGEST_CONSOLE_LINE)].replace(char::is_control, " ");
     let lines = Vec::from_iter(console.lines().filter(|line| !line.is_empty()).map(shorten));
-    if let Some(telling) = lines.iter().rfind(|line| line.contains("Kernel panic")).or(lines.last()) {
+    // When the init fails, the panic that follows only says that it has.
+    let last_with = |mark| lines.iter().rfind(|line| line.contains(mark));
+    let cause = last_with("Attempted to kill init").and(last_with("Error: ")).or(last_with("Kernel panic"));
+    if let Some(telling) = cause.or(lines.last()) {
         message += &format!("; its console says: {telling}");
     }
     let last_log_lines = lines[lines.len().saturating_sub(CONSOLE_LINES)..].into();

@@ -56,7 +56,7 @@ fn status(error: Error) -> Status {
         Error::Denied(message) => Status::failed_precondition(message),
         Error::Invalid(message) => Status::invalid_argument(message),
         Error::Unavailable(message) | Error::Storage(message) => Status::unavailable(message),
-        Error::Io(_, ref cause) if cause.kind() == std::io::ErrorKind::StorageFull => {
+        Error::Io(..) if error.is_lack_of_room() => {
             // A caller that waited for room would fill the disk again at each try.
             NeverFits::mark(Status::resource_exhausted(error.to_string()), true)
         }

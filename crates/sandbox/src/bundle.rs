@@ -19,6 +19,8 @@ pub(crate) const ACTOR_FILES: &str = "actor";
 const GUEST_CAPABILITIES: [&str; 7] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID"];
 pub(crate) const OPEN_FILES: u64 = 65536;
+/// When the host runs short, it should lose an actor rather than the server.
+pub(crate) const OOM_SCORE: i32 = 500;
 
 /// `runsc` takes any unique prefix of an id for the id, so none may begin another.
 pub(crate) fn container_id(index: usize) -> String {
@@ -52,8 +54,7 @@ pub(crate) fn config(dir: &Path, spec: &Spec, index: usize, cgroup: &Path) -> Va
                 {"type": "RLIMIT_NPROC", "soft": spec.limits.processes, "hard": spec.limits.processes},
                 {"type": "RLIMIT_NOFILE", "soft": OPEN_FILES, "hard": OPEN_FILES},
             ],
-            // When the host runs short, it should lose an actor rather than the server.
-            "oomScoreAdj": 500,
+            "oomScoreAdj": OOM_SCORE,
         },
         "mounts": mounts(dir, spec, container),
         "annotations": {

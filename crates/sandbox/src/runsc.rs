@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use hibernal_kernel::namespace::on_scratch_thread;
 
 pub const FLAGS: [&str; 5] = [
     // The root is a host overlay, so that its changes are plain files.
@@ -45,10 +46,7 @@ impl Runsc {
     pub(crate) async fn run(&self, command: Command) -> Result<()> {
         let verb = command.get_args().map(|arg| arg.to_string_lossy()).find(|arg| !arg.starts_with('-'));
         let verb = verb.unwrap_or_default().into_owned();
-        let mut command = tokio::process::Command::from(command);
-        let mut child =
-            command.kill_on_drop(true).spawn().with_context(|| format!("starting runsc {verb}"))?;
-        drop(command);
+        let mut child = spawn(command, &verb).with_context(|| format!("starting runsc {verb}"))?;
         let status = tokio::time::timeout(TIMEOUT, child.wait()).await;
         let status = status.with_context(|| format!("runsc {verb} did not finish"))??;
         if !status.success() {
@@ -57,6 +55,19 @@ impl Runsc {
         }
         Ok(())
     }
+}
+
+/// Where there is `membarrier`, each `runsc` first registers for it, and so sleeps through a grace period of
+/// the kernel's: most of a short command's time. Only gVisor's kernel uses the call, and `create` starts that.
+fn spawn(command: Command, verb: &str) -> io::Result<tokio::process::Child> {
+    let runtime = tokio::runtime::Handle::current();
+    on_scratch_thread(|thread| {
+        if verb != "create" {
+            thread.hide_membarrier()?;
+        }
+        let _entered = runtime.enter();
+        tokio::process::Command::from(command).kill_on_drop(true).spawn()
+    })
 }
 
 /// From a log in JSON.

@@ -21,12 +21,12 @@ pub fn run(cell: Cell) -> Result<()> {
     thread::move_into_link_name_space(File::open(&cell.network)?.as_fd(), Some(LinkNameSpaceType::Network))?;
     let jail = Jail::new()?;
     for path in SYSTEM.iter().map(Path::new).filter(|path| path.exists()).chain([&*cell.program]) {
-        jail.bind(path, path, false)?;
+        jail.bind(path, path, MountFlags::RDONLY)?;
     }
     for (source, inside) in &cell.read_only {
-        jail.bind(source, inside, false)?;
+        jail.bind(source, inside, MountFlags::RDONLY)?;
     }
-    jail.bind(&cell.scratch, "run", true)?;
+    jail.bind(&cell.scratch, "run", MountFlags::NOEXEC)?;
     for (path, major, minor) in [NULL, URANDOM, TUN].into_iter().chain(cell.has_kvm.then_some(KVM)) {
         jail::make_device(&jail.path(path), FileType::CharacterDevice, major, minor)?;
     }

@@ -33,7 +33,8 @@ impl Jail {
         self.0.join(inside.as_ref().strip_prefix("/").unwrap_or(inside.as_ref()))
     }
 
-    pub fn bind(&self, source: &Path, inside: impl AsRef<Path>, is_writable: bool) -> Result<()> {
+    /// It is `nosuid` and `nodev` beside `flags`, and read-only if its source is.
+    pub fn bind(&self, source: &Path, inside: impl AsRef<Path>, flags: MountFlags) -> Result<()> {
         let at = self.path(inside);
         let bind = || {
             if source.is_dir() {
@@ -44,8 +45,8 @@ impl Jail {
             }
             mount::mount_bind(source, &at)?;
             let is_read_only = rustix::fs::statvfs(&at)?.f_flag.contains(StatVfsMountFlags::RDONLY);
-            let mut flags = MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV;
-            flags.set(MountFlags::RDONLY, is_read_only || !is_writable);
+            let kept = if is_read_only { MountFlags::RDONLY } else { MountFlags::empty() };
+            let flags = flags | kept | MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV;
             anyhow::Ok(mount::mount_remount(&at, flags, "")?)
         };
         bind().with_context(|| format!("binding {}", source.display()))

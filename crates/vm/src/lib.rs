@@ -84,8 +84,8 @@ pub struct Mount {
 pub enum Order {
     /// Answered once the steward is at work.
     Check,
-    /// Boots the containers or lets them go on, with the right time and fresh randomness. A descriptor
-    /// replaces the link.
+    /// Boots the containers or lets them go on, with the right time and fresh randomness. The first
+    /// carries the link.
     Run,
     /// Freezes the containers, has their changes written, and leaves nothing under way on the link.
     Park,

@@ -8,7 +8,7 @@ mod link;
 mod pipes;
 mod steward;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().collect();
@@ -19,7 +19,10 @@ fn main() -> Result<()> {
             init::contain(index.parse()?, &serde_json::from_str(container)?)
         }
         // The kernel passes on the words of its command line that it does not know.
-        [init::PROGRAM, ..] if std::process::id() == 1 => init::run(),
+        [init::PROGRAM, ..] if std::process::id() == 1 => {
+            // On one line, which the node quotes.
+            init::run().map_err(|error| anyhow!("{error:#}"))
+        }
         _ => bail!("only Hibernal's node runs this program"),
     }
 }

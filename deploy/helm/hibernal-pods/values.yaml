@@ -28,13 +28,15 @@ operator:
     requests: {cpu: 100m, memory: 128Mi}
 
 # GKE's Pod snapshots, served by an agent on each gVisor node. Leave it off on GKE. See docs/pod-snapshots.md.
-# It also takes args, env, volumes, volumeMounts, nodeSelector, tolerations and priorityClassName.
+# It also takes args, env, volumes, volumeMounts, nodeSelector and tolerations.
 podSnapshots:
   enabled: false
   # The chart makes it, open to privileged Pods, and never deletes it: it holds the snapshots' key.
   namespace: hibernal-pod-snapshots
   # A Secret there, of environment variables for the bucket.
   storageSecret: ""
+  # No Pod of the runtime class starts on a node whose agent has been evicted.
+  priorityClassName: system-node-critical
   # Directories on the node.
   dataDir: /var/lib/hibernal-pods
   kubeletDir: /var/lib/kubelet

@@ -1,4 +1,4 @@
-"""A second node, whose containerd runs Pods in gVisor: through its own shim, and the wrapper of Pod snapshots.
+"""A further node, whose containerd runs Pods in gVisor: through its own shim, and the wrapper of Pod snapshots.
 
 It lives in a user namespace, as a rootless node does. Elsewhere the shim does not start without
 CAP_SYS_RESOURCE, to lower its OOM score, and a machine that runs these tests may lack that.
@@ -10,23 +10,26 @@ import subprocess
 from pathlib import Path
 
 from rig.internet import ip
-from rig.kube import GVISOR_NODE
+from rig.kube import GVISOR_NODES
 from rig.kubelet import Kubelet
 from rig.network import BRIDGE, SUBNET, hardware_address
 from rig.paths import RUNSC
 
 HANDLER = "runsc-snapshots"
 STATE = "/var/lib/hibernal-pods"
+LABEL = {"gvisor": "true"}
 TAINT = {"key": "gvisor", "effect": "NoSchedule"}
 
 
 class GvisorNode(Kubelet):
     """It needs the first node's scheduler."""
 
-    name = GVISOR_NODE
-    own_address = "10.77.203.1"
-    pod_addresses = "10.77.202"
     taints = (TAINT,)
+
+    def __init__(self, kubernetes, number=0):
+        self.name = GVISOR_NODES[number]
+        self.own_address, self.pod_addresses = f"10.77.203.{1 + number}", f"10.77.{202 + 2 * number}"
+        super().__init__(kubernetes)
 
     def _start(self):
         self.address = self.own_address
@@ -38,6 +41,7 @@ class GvisorNode(Kubelet):
         path = f"PATH={programs}:{os.environ['CONTAINERD_BIN']}:{os.environ['PATH']}"
         self._cleanup.callback(self.kubernetes.http.delete, f"/api/v1/nodes/{self.name}")
         self._start_node(*self._make_namespaces(), "env", path)
+        self.kubernetes.patch(f"/api/v1/nodes/{self.name}", {"metadata": {"labels": LABEL}})
 
     def _make_namespaces(self):
         """Returns what runs a command in them. The node's bridge is joined to the site's."""

@@ -21,10 +21,10 @@ from rig.pausing import paused
 from rig.waiting import PATIENCE, until
 
 CHART = ROOT / "deploy/helm/hibernal"
-NODE, GVISOR_NODE = "machine", "gvisor"
+NODE, GVISOR_NODES = "machine", ("gvisor", "gvisor-2")
 # Within the site's network, so that Pods reach the first of them with no kube-proxy.
 SERVICES, OWN_SERVICE = "10.77.201.0/24", "10.77.201.1"
-USERS = {"admin": "system:masters"} | {f"system:node:{it}": "system:nodes" for it in (NODE, GVISOR_NODE)}
+USERS = {"admin": "system:masters"} | {f"system:node:{it}": "system:nodes" for it in (NODE, *GVISOR_NODES)}
 ETCD = "http://127.0.0.1:2379"
 
 

@@ -16,7 +16,8 @@ HAS_KVM = bool(re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())) a
 EMULATION = [] if HAS_KVM else ["--insecure-emulation"]
 
 # The flags of a server for each.
-MONITORS = {"qemu": [*MICROVM, "--monitor", shutil.which("qemu-system-x86_64"), *EMULATION]}
+QEMU = ["--monitor", shutil.which("qemu-system-x86_64"), *EMULATION]
+MONITORS = {"qemu": [*MICROVM, *QEMU]}
 if HAS_KVM and (found := shutil.which("cloud-hypervisor")):
     MONITORS["cloud-hypervisor"] = [*MICROVM, "--monitor", found]
 

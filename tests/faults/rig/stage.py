@@ -100,11 +100,12 @@ class Stage(contextlib.ExitStack):
 
     def clear(self):
         """Deletes what a test has made. Nothing of it may be left, but what pools hold."""
-        for actor in self.actors().values():
-            actor.delete()
+        # Templates first, as they take their golden actors with them.
         for template in self.server.api.ListActorTemplates().actor_templates:
             if ref(template) != ref(self.server.shell_template):
                 self.server.api.DeleteActorTemplate(actor_template=ref(template))
+        for actor in self.actors().values():
+            actor.delete()
         eventually(self._leaked_files, "no file has leaked")
 
     def assert_only_the_bystander_is_left(self):

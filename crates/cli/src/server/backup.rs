@@ -4,7 +4,7 @@
 //! before the database is copied, so every object that the copy names stays until it has been copied too.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -16,14 +16,12 @@ use hibernal_snapshot::Originals;
 use hibernal_store::{Store, TemplateRecord};
 
 use super::credentials::KEY_FILE;
-use super::data_dir::{BACKUP_LOCK_FILE, DATABASE_FILE, private_file, sync_file_system};
+use super::data_dir::{BACKUP_LOCK_FILE, DATABASE_FILE, private_file};
+use super::inventory;
 use super::transfer::{self, AT_ONCE, CREDENTIALS};
 use crate::client::config::DEFAULT_DATA_DIR;
 use crate::client::output::{emit, note};
 
-/// Written last, with [`VERSION`] in it.
-pub const MARK_FILE: &str = "backup";
-pub const VERSION: &str = "hibernal-backup 1\n";
 const FIND_DAMAGE: &str = "`hibernal check` names what is damaged";
 
 #[derive(clap::Args)]
@@ -52,6 +50,7 @@ pub fn run(options: BackupOptions) -> Result<()> {
 
 async fn fill(BackupOptions { backup: to, data_dir: from, key_file }: &BackupOptions) -> Result<String> {
     let database = to.join(DATABASE_FILE);
+    private_file(&database)?;
     Store::copy_file(&from.join(DATABASE_FILE), &database).await.context("cannot copy the database")?;
     for (name, _) in CREDENTIALS {
         let file = key_file.clone().filter(|_| name == KEY_FILE).unwrap_or_else(|| from.join(name));
@@ -60,23 +59,31 @@ async fn fill(BackupOptions { backup: to, data_dir: from, key_file }: &BackupOpt
     let records = Store::open(&database).await?;
     let (snapshots, bytes) = copy_snapshots(&records, from, to).await?;
     let templates = records.all::<TemplateRecord>().await?;
+    let mut runtimes = BTreeSet::new();
+    for id in &snapshots {
+        runtimes.extend(records.runtimes_of(id).await?);
+    }
     records.close().await;
 
     note(format_args!("copying runtimes and images"));
     let in_use = templates.iter().flat_map(|it| it.template.image_references()).map(String::from);
-    let images = hibernal_node::back_up(from, &Vec::from_iter(in_use), to)?;
-    sync_file_system(to)?;
-    fs::write(to.join(MARK_FILE), VERSION)?;
-    File::open(to.join(MARK_FILE))?.sync_all()?;
+    let images = hibernal_node::back_up(from, &runtimes, &in_use.collect(), to);
+    let images = images.with_context(|| format!("cannot copy a runtime or an image ({FIND_DAMAGE})"))?;
+    for image in &images.lacking {
+        note(format_args!("warning: {image} is not stored, so a restore will need its registry"));
+    }
+    inventory::write(to).with_context(|| format!("cannot finish {}", to.display()))?;
     Ok(format!(
-        "Backed up every record, {snapshots} snapshots ({} MiB) and {images} images to {}.\n",
+        "Backed up every record, {} snapshots ({} MiB) and {} images to {}.\n",
+        snapshots.len(),
         bytes.div_ceil(1 << 20),
+        images.copied,
         to.display()
     ))
 }
 
-/// Reads each copy back. Returns how many snapshots and bytes there were.
-async fn copy_snapshots(records: &Store, from: &Path, to: &Path) -> Result<(usize, u64)> {
+/// Reads each copy back. Returns the snapshots' ids, and how many bytes they have.
+async fn copy_snapshots(records: &Store, from: &Path, to: &Path) -> Result<(Vec<String>, u64)> {
     let ring = KeyFile::open(&to.join(KEY_FILE), records).await;
     let ring = ring.context("the key file does not fit the database; if it was being rotated, try again")?;
     let snapshots = transfer::prepare(records).await?;
@@ -97,5 +104,5 @@ async fn copy_snapshots(records: &Store, from: &Path, to: &Path) -> Result<(usiz
             bail!("{problem}; {FIND_DAMAGE}");
         }
     }
-    Ok((snapshots.len(), bytes))
+    Ok((snapshots.into_keys().collect(), bytes))
 }

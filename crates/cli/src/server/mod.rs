@@ -13,6 +13,7 @@ mod gateway;
 mod grpc;
 mod health;
 mod init;
+mod inventory;
 mod member;
 mod microvm;
 mod migrate;

@@ -3,19 +3,22 @@
 //! Every object gets a new name, even in the same bucket, so nothing is shared with the installation that
 //! was backed up or with an earlier restore. The database goes last: without it there is no installation.
 
-use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use hibernal_store::Store;
 
-use super::backup::{MARK_FILE, VERSION};
 use super::credentials::KEY_FILE;
 use super::data_dir::{DATABASE_FILE, DataDir, private_file, sync_file_system};
+use super::inventory;
 use super::options::location;
 use super::transfer::{self, CREDENTIALS, Places, RESTORED};
 use crate::client::config::DEFAULT_DATA_DIR;
 use crate::client::output::{emit, note};
+
+/// A new file system has it.
+const LOST_AND_FOUND: &str = "lost+found";
 
 #[derive(clap::Args)]
 pub struct RestoreOptions {
@@ -31,32 +34,43 @@ pub struct RestoreOptions {
 }
 
 pub fn run(options: RestoreOptions) -> Result<()> {
-    let (from, shown) = (&options.backup, options.backup.display());
-    let mark = fs::read_to_string(from.join(MARK_FILE));
-    let mark = mark.with_context(|| format!("{shown} is not a finished backup"))?;
-    ensure!(mark == VERSION, "{shown} was made by a newer Hibernal; upgrade this one");
-    let is_empty = fs::read_dir(&options.data_dir).map_or(true, |mut entries| entries.next().is_none());
-    ensure!(is_empty, "{} is not empty; choose another --data-dir", options.data_dir.display());
+    let shown = options.data_dir.display();
+    let found = contents(&options.data_dir).with_context(|| format!("cannot read {shown}"))?;
+    ensure!(found.is_empty(), "{shown} is not empty; choose another --data-dir");
+    inventory::verify(&options.backup).context("cannot restore")?;
     let dir = DataDir::claim(&options.data_dir)?;
     let summary = tokio::runtime::Runtime::new()?.block_on(fill(&options, &dir));
-    emit(
-        summary
-            .with_context(|| format!("cannot restore; empty {} before trying again", dir.path.display()))?,
-    )
+    // Or `up` would take what is there for a new installation, and `restore` would refuse it.
+    emit(summary.inspect_err(|_| empty(&dir.path)).context("cannot restore")?)
+}
+
+fn contents(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    if !dir.try_exists()? {
+        return Ok(Vec::new());
+    }
+    let paths = fs::read_dir(dir)?.map(|entry| entry.map(|it| it.path()));
+    paths.filter(|path| !path.as_ref().is_ok_and(|it| it.ends_with(LOST_AND_FOUND))).collect()
+}
+
+fn empty(dir: &Path) {
+    for path in contents(dir).unwrap_or_default() {
+        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+    }
 }
 
 async fn fill(options: &RestoreOptions, dir: &DataDir) -> Result<String> {
     let (from, scratch) = (&options.backup, dir.scratch()?);
     hibernal_sandbox::doctor::check_holds_layers(&dir.path)?;
+    note(format_args!("copying runtimes and unpacking images"));
+    let images = hibernal_node::restore(from, &dir.path)?;
+
     let storage = options.storage.clone().map_or_else(|| dir.default_storage(), Ok)?;
     let records = transfer::working_copy(from, scratch.path()).await.context("cannot read the database")?;
     let snapshots = transfer::prepare(&records).await?;
-    let places =
-        Places::new(&storage, format!("{RESTORED}{:016x}", fastrand::u64(..)), &records.all().await?);
-    note(format_args!("copying {} snapshots", snapshots.len()));
+    let folder = format!("{RESTORED}{:016x}", fastrand::u64(..));
+    note(format_args!("copying {} snapshots to {folder}/ in storage", snapshots.len()));
+    let places = Places::new(&storage, folder, &records.all().await?);
     transfer::copy_snapshots(from, &from.join(KEY_FILE), &records, &snapshots, &places).await?;
-    note(format_args!("copying runtimes and unpacking images"));
-    let images = hibernal_node::restore(from, &dir.path)?;
     for (name, readers) in CREDENTIALS {
         let text = fs::read_to_string(from.join(name)).with_context(|| format!("cannot read {name}"))?;
         dir.write(name, &text, readers)?;

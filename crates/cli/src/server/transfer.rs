@@ -132,7 +132,7 @@ impl Places {
 
     /// For a snapshot, an object or a template's own location.
     pub fn moved(&self, uri: &str) -> String {
-        match uri.rsplit_once(ATESPACES) {
+        match split_place(uri) {
             _ if self.given_up.contains(uri) => String::new(),
             Some((place, rest)) if !self.own_buckets.contains(uri) => {
                 // It may be in the folder of an earlier restore.
@@ -149,4 +149,12 @@ impl Places {
             _ => uri.into(),
         }
     }
+}
+
+/// What comes before and after [`ATESPACES`], which an atespace's name or the place's path may repeat.
+fn split_place(uri: &str) -> Option<(&str, &str)> {
+    uri.rmatch_indices('/').find_map(|(at, _)| {
+        let rest = uri[at..].strip_prefix(ATESPACES)?;
+        matches!(rest.split('/').nth(1)?, "actors" | "tags").then_some((&uri[..at], rest))
+    })
 }

@@ -134,6 +134,10 @@ impl Control {
                 unsent.extend(objects);
             }
         }
+        // A backup may need a PENDING snapshot that has since given way to another.
+        if self.is_being_backed_up() {
+            return Ok(());
+        }
         if let Err(error) = self.node_at(worker, 0).await?.keep_unsent(&unsent, grace).await {
             tracing::warn!("cannot clear the outbox of worker {worker}: {}", error.message());
         }

@@ -106,6 +106,14 @@ pub async fn resume_paused(records: &Records) {
     }
 }
 
+/// For a Pod that has gone from the API. One that was deleted by force may be paused, and so unable to end.
+pub async fn forget(records: Records, pod: String) {
+    if records.pause_mark(&pod).exists() && resume(&records, &pod).await.is_err() {
+        let _ = fs::remove_file(records.pause_mark(&pod));
+    }
+    records.remove(&pod);
+}
+
 /// If it fails, the mark stays.
 async fn resume(records: &Records, pod: &str) -> Result<()> {
     if let Some(Record { runsc, sandbox, .. }) = records.read(pod)?

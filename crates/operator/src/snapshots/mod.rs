@@ -48,6 +48,7 @@ use crate::machinery::queue::{Pass, Queue};
 
 /// Each holds a Pod's whole memory on the node's disk.
 const CHECKPOINTS_AT_ONCE: usize = 2;
+const FIRST_RESUMES: Duration = Duration::from_secs(5);
 const TURN_RECHECK: Duration = Duration::from_millis(250);
 
 pub struct Settings {
@@ -105,8 +106,8 @@ impl Agent {
             anyhow::Ok((lock, Records::create(dir)?))
         };
         let (lock, records) = prepare().with_context(|| format!("cannot use {}", dir.display()))?;
-        // First, since it needs no API server.
-        checkpoint::resume_paused(&records).await;
+        // First, since it needs no API server. No Pod starts meanwhile, and each one's pass tries again.
+        let _ = tokio::time::timeout(FIRST_RESUMES, checkpoint::resume_paused(&records)).await;
 
         let (sender, changes) = unbounded_channel();
         let watched = |kind, by: Grouping| Watched {
@@ -223,8 +224,8 @@ impl Agent {
         match *kind {
             POD => {
                 if let Some(uid) = gone.and_then(|pod| pod.uid()) {
-                    self.records.remove(&uid);
-                    let _ = fs::remove_file(self.records.pause_mark(&uid));
+                    let records = self.records.clone();
+                    tokio::spawn(checkpoint::forget(records, uid.clone()));
                     self.images.borrow_mut().remove(&uid);
                 }
                 self.pods.queue.add(Key::of(object));

@@ -50,6 +50,7 @@ pub struct Restore {
 }
 
 /// By Pod uid.
+#[derive(Clone)]
 pub struct Records(PathBuf);
 
 impl Records {

@@ -1,12 +1,14 @@
 //! The kinds, and the fields that several passes read.
 
 use anyhow::{Context, Result};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
 
 use crate::machinery::conditions::is_true;
 use crate::machinery::objects::{Kind, is_deleting};
-use crate::pods::resources::text;
+use crate::pods::resources::{SANDBOX, controller_name, controller_uid, text, time};
 
 const GROUP: &str = "podsnapshot.gke.io";
 
@@ -34,6 +36,8 @@ pub struct Origin {
     pub location: String,
     /// The last part of each one's name.
     pub objects: Vec<String>,
+    /// It outlasts a backup, which the creation time does not.
+    pub taken_at: Time,
 }
 
 impl Origin {
@@ -54,15 +58,19 @@ pub fn is_usable(snapshot: &DynamicObject) -> bool {
     is_true(snapshot, "Ready") && !is_deleting(snapshot)
 }
 
-/// As the SDK orders them, from a list in the order of names.
 pub fn newest_first(one: &DynamicObject, other: &DynamicObject) -> std::cmp::Ordering {
-    let (one, other) = (&one.metadata, &other.metadata);
-    other.creation_timestamp.cmp(&one.creation_timestamp).then_with(|| one.name.cmp(&other.name))
+    let taken = |it: &DynamicObject| time(&it.data["spec"]["origin"]["takenAt"]);
+    taken(other).cmp(&taken(one)).then_with(|| one.metadata.name.cmp(&other.metadata.name))
 }
 
-/// The uid of a Pod's Sandbox or other controller, or else its own. A name may be used again, and this cannot.
-pub fn owner_of(pod: &DynamicObject) -> &str {
-    crate::pods::resources::controller_uid(pod).unwrap_or(uid_of(pod))
+/// What a Pod shares with those that replace it. A name may be used again, and a uid cannot.
+pub fn owner_of(pod: &DynamicObject) -> String {
+    match controller_uid(pod) {
+        Some(uid) if controller_name(pod, SANDBOX).is_some() => uid.into(),
+        // Each replica is an owner.
+        Some(uid) => format!("{uid}.{:.16}", blake3::hash(pod.name_any().as_bytes()).to_hex()),
+        None => uid_of(pod).into(),
+    }
 }
 
 pub fn uid_of(object: &DynamicObject) -> &str {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use hibernal_api::names::is_subdomain;
 use hibernal_sandbox::blocking;
 use hibernal_snapshot::StagedTree;
 use hibernal_snapshot::tree::Target;
@@ -28,7 +29,7 @@ use super::runsc::Runsc;
 use super::{Agent, fit, policy};
 use crate::machinery::cache::{Key, Object};
 use crate::machinery::conditions::condition_of;
-use crate::machinery::objects::POD;
+use crate::machinery::objects::{POD, is_deleting};
 use crate::pods::resources::NAME_HASH;
 
 const RESTORED: &str = "PodRestored";
@@ -133,6 +134,7 @@ impl Agent {
             Choice::Cold(why) => return self.start_cold(pod, why, starting).await.map(|()| None),
         };
         let prepare = async {
+            ensure!(is_subdomain(&name), "that is no name of a resource");
             let (cache, key) = (&self.snapshots.cache, Key::beside(pod, &name));
             let snapshot = cache.read(&key).await?;
             let snapshot =
@@ -183,7 +185,7 @@ impl Agent {
         for selector in selectors {
             candidates.extend(SNAPSHOT.within(&self.client, namespace_of(pod)).list(&selector).await?);
         }
-        candidates.retain(is_usable);
+        candidates.retain(|it| !is_deleting(it));
         candidates.sort_by(newest_first);
 
         let check = |it| check_inheritance(it, pod).and_then(|()| check_fit(it, pod, policies));
@@ -252,7 +254,7 @@ fn wanted_by(pod: &DynamicObject) -> Option<&str> {
 
 /// Unasked, a Pod gets another owner's memory only from a group that the policy made to be shared.
 fn check_inheritance(snapshot: &DynamicObject, pod: &DynamicObject) -> Result<()> {
-    let is_own = snapshot.labels().get(OWNER).is_some_and(|it| it == owner_of(pod));
+    let is_own = snapshot.labels().get(OWNER).is_some_and(|it| *it == owner_of(pod));
     let group = group_of(snapshot);
     ensure!(
         is_own || !(group.is_empty() || group.contains(NAME_HASH)),

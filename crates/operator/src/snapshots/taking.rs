@@ -7,6 +7,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
@@ -17,9 +19,11 @@ use super::resources::{FINALIZER, ORIGIN_POD, OWNER, Origin, is_usable, namespac
 use super::{Agent, fit, policy, store, upkeep};
 use crate::machinery::cache::{Key, Object};
 use crate::machinery::conditions::condition_of;
+use crate::machinery::objects::is_deleting;
 use crate::pods::resources::{NAME_HASH, age, text};
 
 const TRIGGERED: &str = "Triggered";
+const QUEUED: &str = "Queued";
 const IN_PROGRESS: &str = "InProgress";
 pub const FAILED: &str = "Failed";
 pub const STORED: &str = "Stored";
@@ -34,9 +38,16 @@ impl Agent {
     pub(super) async fn keep_trigger(&self, trigger: Object) -> Result<()> {
         let target = Key::beside(&trigger, text(&trigger.data["spec"]["targetPod"]));
         let (status, here) = (&trigger.data["status"], self.settings.node.as_str());
-        let outcome = match condition_of(&trigger, TRIGGERED)["reason"].as_str() {
-            None if self.leads.get() || self.pods.cache.get(&target).is_some() => {
+        let reason = condition_of(&trigger, TRIGGERED)["reason"].as_str();
+        let longest_wait = if reason == Some(QUEUED) { ABANDONED } else { LONGEST_UNCLAIMED };
+        let outcome = match reason {
+            None | Some(QUEUED) if self.leads.get() || self.pods.cache.get(&target).is_some() => {
                 let Some(turn) = self.try_turn(&target, &self.triggers.queue, Key::of(&trigger)) else {
+                    // Or a leader on another node would take it that this one has no agent.
+                    if reason.is_none() && self.pods.cache.get(&target).is_some() {
+                        let queued = Finding::unmet(QUEUED, "its Pod has another snapshot under way");
+                        self.report(&self.triggers.cache, &trigger, TRIGGERED, queued, json!({})).await?;
+                    }
                     return Ok(());
                 };
                 let pod = self.pods.cache.read(&target).await?;
@@ -44,7 +55,7 @@ impl Agent {
                     Some((pod, node)) if node == here => self.claim_and_take(&trigger, pod, turn).await?,
                     None => Err(anyhow!("there is no such Pod")),
                     Some((_, "")) => Err(anyhow!("it is not on a node yet")),
-                    Some((_, node)) if age(&trigger) > LONGEST_UNCLAIMED => {
+                    Some((_, node)) if age(&trigger) > longest_wait => {
                         Err(anyhow!("no agent for Pod snapshots answers on its node, {node}"))
                     }
                     Some(_) => return self.look_again(&trigger),
@@ -60,10 +71,15 @@ impl Agent {
                     Some(snapshot) if upkeep::reason(&snapshot).is_none() => {
                         return self.look_again(&trigger);
                     }
-                    _ => Err(anyhow!("its node's agent was stopped meanwhile; trigger another")),
+                    left => {
+                        if let Some(snapshot) = left {
+                            self.discard(&snapshot).await?;
+                        }
+                        Err(anyhow!("its node's agent was stopped meanwhile; trigger another"))
+                    }
                 }
             }
-            None | Some(IN_PROGRESS) => return self.look_again(&trigger),
+            None | Some(QUEUED | IN_PROGRESS) => return self.look_again(&trigger),
             Some(_) => return Ok(()),
         };
         self.finish_trigger(&trigger, &target.name, outcome).await
@@ -133,7 +149,7 @@ impl Agent {
         let mut labels = policy::group_labels(policy, pod)?;
         let group = policy::as_selector(&labels);
         labels.extend(pod.labels().get(NAME_HASH).map(|hash| (NAME_HASH.into(), hash.clone())));
-        labels.insert(OWNER.into(), owner_of(pod).into());
+        labels.insert(OWNER.into(), owner_of(pod));
         fit::check_restorable(pod)?;
 
         let room = self.checkpoints.acquire().await;
@@ -147,6 +163,7 @@ impl Agent {
             objects: objects.iter().filter_map(|uri| uri.rsplit('/').next()).map(String::from).collect(),
             group,
             location,
+            taken_at: Time(Timestamp::now()),
         };
         let snapshot = json!({
             "metadata": {"labels": labels, "annotations": {ORIGIN_POD: pod.name_any()}, "finalizers": [FINALIZER]},
@@ -157,12 +174,17 @@ impl Agent {
             cache.create(key, snapshot).await?.context("the snapshot's name is taken")?;
             let upload = tokio::time::timeout(LONGEST_TAKING, self.store.vault.upload(&reference)).await;
             upload.context("the upload did not finish")??;
-            let snapshot = cache.find(key).await?.context("the snapshot was deleted meanwhile")?;
+            let snapshot = cache.find(key).await?.filter(|it| !is_deleting(it));
+            let snapshot = snapshot.context("the snapshot was deleted meanwhile")?;
             self.state(&snapshot, Finding::met(STORED, "")).await
         };
         let published = publish.await;
         if published.is_err() {
             store::forget(self.store.vault.clone(), objects).await;
+            if let Some(snapshot) = self.snapshots.cache.get(key) {
+                // If this fails too, its condition tells.
+                let _ = self.discard(&snapshot).await;
+            }
         }
         published
     }

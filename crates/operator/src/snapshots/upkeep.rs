@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::reporting::Finding;
 use super::resources::{
-    FINALIZER, Origin, SNAPSHOT, group_of, is_usable, namespace_of, newest_first, policy_of,
+    FINALIZER, OWNER, Origin, SNAPSHOT, group_of, is_usable, namespace_of, newest_first, policy_of,
 };
 use super::taking::{ABANDONED, FAILED, STORED};
 use super::{Agent, policy};
@@ -20,6 +20,7 @@ use crate::pods::resources::{age, time, time_until};
 
 const INVALID: &str = "InvalidConfiguration";
 const UNREACHABLE: &str = "StorageUnreachable";
+const INCOMPLETE: &str = "not all of its data is in storage";
 
 /// That of its condition, which a snapshot lacks while it is being uploaded.
 pub fn reason(snapshot: &DynamicObject) -> Option<&str> {
@@ -28,7 +29,8 @@ pub fn reason(snapshot: &DynamicObject) -> Option<&str> {
 
 impl Agent {
     pub(super) async fn keep_snapshot(&self, snapshot: Object) -> Result<()> {
-        if matches!(reason(&snapshot), None | Some(UNREACHABLE)) {
+        let may_become_whole = reason(&snapshot) == Some(FAILED) && !is_deleting(&snapshot);
+        if may_become_whole || matches!(reason(&snapshot), None | Some(UNREACHABLE)) {
             self.settle(&snapshot).await
         } else if !self.leads.get() {
             Ok(())
@@ -40,14 +42,13 @@ impl Agent {
             let snapshots = SNAPSHOT.within(&self.client, namespace_of(&snapshot));
             anyhow::ensure!(snapshots.set_finalizer(&snapshot, FINALIZER, false).await?, Overtaken);
             Ok(())
-        } else if reason(&snapshot) == Some(FAILED) {
-            self.discard(&snapshot).await
         } else {
             self.retain(&snapshot).await
         }
     }
 
-    /// Its upload failed or was cut short, or it has been put back from a backup. Storage tells which.
+    /// Its upload failed or was cut short, or it has been put back from a backup. Storage tells whether it is
+    /// whole. One that is not is kept, since the bucket may still be coming back too.
     async fn settle(&self, snapshot: &Object) -> Result<()> {
         let is_over = match Origin::of(snapshot) {
             Ok(it) if it.node == self.settings.node => {
@@ -66,11 +67,13 @@ impl Agent {
         let is_whole = if is_deleting(snapshot) { Ok(false) } else { self.store.has_whole(snapshot).await };
         let finding = match &is_whole {
             Ok(true) => Finding::met(STORED, ""),
-            Ok(false) => Finding::fault(FAILED, "its upload did not finish"),
+            Ok(false) => Finding::fault(FAILED, INCOMPLETE),
             Err(error) => Finding::fault(UNREACHABLE, error),
         };
         self.state(snapshot, finding).await?;
-        is_whole.map(drop)
+        // An error has it tried again.
+        anyhow::ensure!(is_whole? || is_deleting(snapshot), INCOMPLETE);
+        Ok(())
     }
 
     pub(super) async fn state(&self, snapshot: &Object, finding: Finding) -> Result<()> {
@@ -83,6 +86,10 @@ impl Agent {
         };
         let mut group = self.snapshots.cache.group(&Key::beside(snapshot, group_of(snapshot)));
         group.retain(|it| is_usable(it) && policy_of(it) == policy_of(snapshot));
+        if group_of(snapshot).is_empty() {
+            // Such snapshots are their owners' alone, so a busy one must not push out another's.
+            group.retain(|it| it.labels().get(OWNER) == snapshot.labels().get(OWNER));
+        }
         group.sort_by(|one, other| newest_first(one, other));
         for surplus in group.iter().skip(policy::most_in_group(&policy).unwrap_or(usize::MAX)) {
             self.discard(surplus).await?;
@@ -99,7 +106,7 @@ impl Agent {
         Ok(())
     }
 
-    async fn discard(&self, snapshot: &Object) -> Result<()> {
+    pub(super) async fn discard(&self, snapshot: &Object) -> Result<()> {
         self.snapshots.cache.delete(snapshot, DeleteParams::default()).await
     }
 

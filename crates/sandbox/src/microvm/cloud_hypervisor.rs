@@ -72,12 +72,8 @@ impl Protocol for CloudHypervisor {
         saved.inspect_err(|_| self.image_files().iter().for_each(|name| scratch.discard(name)))
     }
 
-    fn resume(&self, scratch: &Scratch) -> Result<Option<UnixStream>> {
-        if !is_paused(scratch)? {
-            return Ok(None);
-        }
-        put(scratch, "vm.resume", None)?;
-        dial(scratch).map(Some)
+    fn resume(&self, scratch: &Scratch) -> Result<()> {
+        if is_paused(scratch)? { put(scratch, "vm.resume", None) } else { Ok(()) }
     }
 }
 
@@ -218,8 +214,7 @@ mod tests {
 
         (0..2).for_each(|_| CloudHypervisor.pause(&it.scratch).unwrap());
         CloudHypervisor.save(&it.scratch, it.dir.path(), SHAPE.memory_bytes).unwrap();
-        assert!(CloudHypervisor.resume(&it.scratch).unwrap().is_some());
-        assert!(CloudHypervisor.resume(&it.scratch).unwrap().is_none());
+        (0..2).for_each(|_| CloudHypervisor.resume(&it.scratch).unwrap());
         let (calls, bodies) = it.changes();
         assert_eq!(calls, ["PUT vm.pause", "PUT vm.snapshot", "PUT vm.resume"]);
         assert_eq!(bodies[1], json!({"destination_url": "file:///run"}));

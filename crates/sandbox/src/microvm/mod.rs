@@ -28,6 +28,7 @@ pub use self::assets::Assets;
 use self::monitor::{IMAGE, Protocol, Shape};
 pub use self::monitor::{Monitor, MonitorKind};
 use self::scratch::Scratch;
+use crate::bundle::OOM_SCORE;
 use crate::driver::{Driver, PID};
 use crate::guest::Guest;
 use crate::mounts::{Mounts, OUTER_NETWORK};
@@ -114,8 +115,8 @@ impl Driver for MicroVm {
 
     async fn resume(&self, sandbox: &Sandbox) -> Result<()> {
         work(sandbox, GUEST_TIMEOUT, |machine| {
-            let link = machine.protocol.resume(&machine.scratch)?;
-            machine.order(Order::Run, link.map(OwnedFd::from))
+            machine.protocol.resume(&machine.scratch)?;
+            machine.order(Order::Run, None)
         })
         .await
     }
@@ -210,5 +211,6 @@ fn spawn(mut command: Command, place: &Place, mounts: &Mounts) -> Result<u32> {
     place.enclose(command.env_clear().process_group(0), mounts)?;
     // Tokio reaps it.
     let pid = tokio::process::Command::from(command).spawn()?.id().context("it has ended")?;
+    fs::write(format!("/proc/{pid}/oom_score_adj"), OOM_SCORE.to_string())?;
     place.cgroup.charge(pid).map(|()| pid)
 }

@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::cloud_hypervisor::CloudHypervisor;
@@ -52,9 +52,13 @@ impl Monitor {
                 "{shown} is {monitor}, which cannot map memory from a file that it may only read; install QEMU \
                  8.2 or later (on Debian 12, from bookworm-backports)"
             ),
-            MonitorKind::CloudHypervisor if is_emulated => bail!("{shown} cannot emulate; only QEMU can"),
-            MonitorKind::CloudHypervisor => {}
+            MonitorKind::CloudHypervisor => ensure!(
+                version >= (52, 0),
+                "{shown} is {monitor}, which leaves a restored guest's connections half open; install version \
+                 52 or later"
+            ),
         }
+        ensure!(kind == MonitorKind::Qemu || !is_emulated, "{shown} cannot emulate; only QEMU can");
         Ok(monitor)
     }
 
@@ -122,8 +126,8 @@ pub trait Protocol: Sync {
 
     fn save(&self, scratch: &Scratch, image: &Path, memory_bytes: u64) -> Result<()>;
 
-    /// It may be repeated. Returns a new link, if the old one may not have lasted.
-    fn resume(&self, scratch: &Scratch) -> Result<Option<UnixStream>>;
+    /// It may be repeated. The link has lasted.
+    fn resume(&self, scratch: &Scratch) -> Result<()>;
 }
 
 #[cfg(test)]

@@ -64,7 +64,7 @@ impl Protocol for Qemu {
 
     fn boot(&self, scratch: &Scratch, _: &Shape) -> Result<UnixStream> {
         let link = scratch.connect("link")?;
-        self.resume(scratch).map(|_| link)
+        self.resume(scratch).map(|()| link)
     }
 
     fn restore(&self, scratch: &Scratch) -> Result<UnixStream> {
@@ -92,8 +92,8 @@ impl Protocol for Qemu {
         memory::copy(monitor, &backings, &image_file(image, MEMORY, memory_bytes)?).context("copying memory")
     }
 
-    fn resume(&self, scratch: &Scratch) -> Result<Option<UnixStream>> {
-        Qmp::open(scratch)?.ask("cont", json!({})).map(|_| None)
+    fn resume(&self, scratch: &Scratch) -> Result<()> {
+        Qmp::open(scratch)?.ask("cont", json!({})).map(drop)
     }
 }
 

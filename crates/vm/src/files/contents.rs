@@ -1,13 +1,14 @@
 //! Requests about one file's data and attributes.
 
 use std::fs::File;
+use std::io::IoSlice;
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::{
     self, AtFlags, CWD, FallocateFlags, FileType, Gid, Mode, OFlags, SeekFrom, Timespec, Timestamps, Uid,
     XattrFlags,
 };
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, ReadWriteFlags, Result};
 
 use super::wire::{GETXATTR, Reply, Request, SETXATTR};
 use super::{Files, LARGEST_TRANSFER};
@@ -16,6 +17,7 @@ const FOREVER_SECONDS: u64 = 1 << 30;
 const KEEP_CACHE: u32 = 2;
 const LARGEST_XATTR: usize = 64 << 10;
 const SEEK_DATA: u32 = 3;
+const WRITE_FROM_CACHE: u32 = 1;
 const WRITE_DROPS_SET_ID: u32 = 4;
 
 const SET_MODE: u32 = 1;
@@ -94,8 +96,11 @@ impl Files {
             return self.nodes.release(id).and(Err(error));
         }
         let node = self.nodes.refresh(id)?;
+        let is_settled = node.is_settled();
         let last = std::mem::replace(&mut node.version, (node.attributes.size, node.attributes.times[1]));
-        let is_as_cached = node.is_settled() || last == node.version;
+        // Its other links may have been written to and removed since.
+        let was_settled = !std::mem::replace(&mut node.was_unsettled, !is_settled);
+        let is_as_cached = (is_settled && was_settled) || last == node.version;
         Ok(reply.u64s(&[0]).u32s(&[if is_as_cached { KEEP_CACHE } else { 0 }, 0]))
     }
 
@@ -107,7 +112,11 @@ impl Files {
     }
 
     pub(super) fn write(&mut self, request: &mut Request<'_>) -> Result<Reply> {
-        let ([_, offset], [size, flags, _, _, _, _]) = (request.u64s()?, request.u32s()?);
+        let ([_, offset], [size, flags, _, _, open_flags, _]) = (request.u64s()?, request.u32s()?);
+        // The guest appends where it last saw the end, which another link or writer may have moved.
+        let appends =
+            OFlags::from_bits_retain(open_flags).contains(OFlags::APPEND) && flags & WRITE_FROM_CACHE == 0;
+        let how = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
         let file = self.nodes.file(request.node, true)?;
         if flags & WRITE_DROPS_SET_ID != 0 {
             drop_set_id(&file)?;
@@ -115,7 +124,9 @@ impl Files {
         // The guest takes a short write for `EIO`, so the rest is tried for the true reason.
         let (data, mut written) = (request.bytes(size as usize)?, 0);
         while written < data.len() {
-            written += rustix::io::pwrite(&file, &data[written..], offset.saturating_add(written as u64))?;
+            // An offset of all ones would mean the descriptor's own.
+            let at = offset.saturating_add(written as u64).min(i64::MAX as u64);
+            written += rustix::io::pwritev2(&file, &[IoSlice::new(&data[written..])], at, how)?;
         }
         Ok(Reply::new().u32s(&[size, 0]))
     }

@@ -48,7 +48,14 @@ impl Files {
         let keeps_group = Mode::from(self.nodes.refresh(name.0)?.attributes.mode).contains(Mode::SGID);
         give(&path, mode, request.uid, Some(request.gid).filter(|_| !keeps_group))?;
         let (id, reply) = self.enter(name)?;
-        if request.opcode == CREATE { self.open(id, flags, reply) } else { Ok(reply) }
+        if request.opcode != CREATE {
+            return Ok(reply);
+        }
+        // The guest will hold that there is no such file.
+        self.open(id, flags, reply).inspect_err(|_| {
+            self.nodes.forget(id, 1);
+            let _ = fs::unlink(&path);
+        })
     }
 
     pub(super) fn link(&mut self, request: &mut Request<'_>) -> Result<Reply> {
@@ -61,7 +68,7 @@ impl Files {
     pub(super) fn remove(&mut self, request: &mut Request<'_>) -> Result<()> {
         let name = (request.node, request.name()?.to_vec());
         let flags = if request.opcode == RMDIR { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        self.nodes.hold(&name);
+        self.nodes.hold(&name)?;
         fs::unlinkat(CWD, self.nodes.path_of(&name)?, flags)?;
         self.nodes.unname(&name);
         Ok(())
@@ -72,7 +79,7 @@ impl Files {
         if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
             return Err(Errno::INVAL);
         }
-        self.nodes.hold(&new);
+        self.nodes.hold(&new)?;
         fs::renameat_with(CWD, self.nodes.path_of(&old)?, CWD, self.nodes.path_of(&new)?, flags)?;
         let (moved, displaced) = (self.nodes.unname(&old), self.nodes.unname(&new));
         let displaced = displaced.filter(|_| flags.contains(RenameFlags::EXCHANGE));

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -20,6 +21,8 @@ use super::wire::Attributes;
 
 pub const ROOT: u64 = 1;
 const DEEPEST: usize = 2048;
+/// Descriptors that files must leave, for listing directories and for the node's orders.
+const SPARE_DESCRIPTORS: i32 = 16;
 pub const SET_ID: u32 = 0o6000;
 
 /// A parent, and an entry in it.
@@ -39,6 +42,8 @@ pub struct Node {
     pub attributes: Attributes,
     /// Its size and time of modification when it was last opened.
     pub version: (u64, (i64, u32)),
+    /// Then, too.
+    pub was_unsettled: bool,
     /// On this host.
     #[serde(skip)]
     identity: Option<(u64, u64)>,
@@ -47,10 +52,11 @@ pub struct Node {
 }
 
 impl Node {
-    /// Whether it can change only as the guest's kernel sees it change.
+    /// Whether it can change only as the guest's kernel sees it change. Any of a file's links may be
+    /// forgotten, and come back as another node.
     pub fn is_settled(&self) -> bool {
         let Attributes { links, mode, .. } = self.attributes;
-        let is_plain = links as usize <= self.names.len() && mode & SET_ID == 0;
+        let is_plain = links <= 1 && mode & SET_ID == 0;
         !self.is_volatile && (is_plain || self.attributes.kind() != FileType::RegularFile)
     }
 }
@@ -161,9 +167,11 @@ impl Nodes {
     }
 
     /// Before a name is removed, so that those who have the file open keep it.
-    pub fn hold(&mut self, name: &Name) {
-        if let Some(&id) = self.named.get(name).filter(|id| self.all.get(id).is_some_and(|it| it.opens > 0)) {
-            let _ = self.file(id, false);
+    pub fn hold(&mut self, name: &Name) -> Result<()> {
+        let open = self.named.get(name).copied().filter(|id| self.all.get(id).is_some_and(|it| it.opens > 0));
+        match open.map(|id| self.file(id, false)) {
+            Some(Err(Errno::NFILE)) => Err(Errno::NFILE),
+            _ => Ok(()),
         }
     }
 
@@ -189,6 +197,8 @@ impl Nodes {
         let is_written = to_write || node.is_written;
         let access = if is_written { OFlags::RDWR } else { OFlags::RDONLY };
         let file = fs::open(self.path(id)?, access | OFlags::NOFOLLOW | OFlags::NONBLOCK, Mode::empty())?;
+        // The lowest free number is always given, so this fails only near the limit.
+        rustix::io::fcntl_dupfd_cloexec(&file, file.as_raw_fd() + SPARE_DESCRIPTORS).or(Err(Errno::NFILE))?;
         let stat = fs::fstat(&file)?;
         if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
             return Err(Errno::INVAL);

@@ -1,33 +1,45 @@
 //! What a snapshot's trees do not hold and the guest's memory counts on: the table of nodes, files that are
 //! open but deleted, and sockets.
 //!
-//! The saved file is a line of JSON, and then each deleted file from the start of a page.
+//! The saved file is some JSON, and then each deleted file from the start of a page.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::io::{BufReader, BufWriter, Seek};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hibernal_vm::sparse;
-use rustix::fs::{self, CWD, FileType, Gid, MemfdFlags, Uid};
+use rustix::fs::{self, CWD, FileType, Gid, MemfdFlags, Timespec, Timestamps, Uid};
+use serde::Deserialize;
 
 use super::Files;
 use super::entries::{Listing, give};
 use super::nodes::{Nodes, ROOT};
 
 const PAGE_BYTES: u64 = 4096;
+/// Beyond the size of the disk, for deleted files that came from an image or an external volume.
+const MOST_FROM_ELSEWHERE: u64 = 64 << 20;
 
 impl Files {
     pub fn save(&mut self, to: &File) -> Result<()> {
         let is_deleted = |id: &u64| self.nodes.all[id].file.is_some() && self.nodes.path(*id).is_err();
         let deleted = Vec::from_iter(self.nodes.all.keys().copied().filter(is_deleted));
         deleted.iter().try_for_each(|id| self.nodes.refresh(*id).map(drop))?;
-        let line = serde_json::to_string(&(&self.nodes, &self.listings, &deleted))? + "\n";
-        to.write_all_at(line.as_bytes(), 0)?;
-        let mut end = line.len() as u64;
+        // One file can be deleted under many names, and each is a copy on the host's disk.
+        let bytes: u64 = deleted.iter().map(|id| self.nodes.all[id].attributes.blocks * 512).sum();
+        let disk = fs::statvfs(self.disk()?)?;
+        ensure!(
+            bytes <= disk.f_blocks * disk.f_frsize + MOST_FROM_ELSEWHERE,
+            "its open, deleted files hold {} MiB, which is more than its disk; close them",
+            bytes >> 20
+        );
+        // As a stream, since the guest decides how large the tables are.
+        let mut writer = BufWriter::new(to);
+        serde_json::to_writer(&mut writer, &(&self.nodes, &self.listings, &deleted))?;
+        let mut end = writer.stream_position()?;
         for id in deleted {
             let (at, size) = (end.next_multiple_of(PAGE_BYTES), self.nodes.get(id)?.attributes.size);
             end = at.saturating_add(size);
@@ -38,21 +50,22 @@ impl Files {
     }
 
     pub fn load(&mut self, from: &File) -> Result<()> {
-        let mut line = String::new();
-        let mut end = BufReader::new(from).read_line(&mut line)? as u64;
+        let mut reader = BufReader::new(from);
         let (nodes, listings, deleted): (Nodes, BTreeMap<u64, Listing>, Vec<u64>) =
-            serde_json::from_str(&line)?;
+            Deserialize::deserialize(&mut serde_json::Deserializer::from_reader(&mut reader))?;
+        let (mut end, disk) = (reader.stream_position()?, self.disk()?);
         self.nodes.replace_with(nodes);
         self.listings = listings;
         for id in deleted {
-            let file = nameless_file(&self.nodes.path(ROOT)?).context("remaking an open, deleted file")?;
             let node = self.nodes.get(id)?;
             let (at, it) = (end.next_multiple_of(PAGE_BYTES), node.attributes);
             end = at + it.size;
-            file.set_len(it.size)?;
-            sparse::copy(from, at..end, &file, 0)?;
+            let file = nameless_copy(from, at..end, &disk).context("remaking an open, deleted file")?;
             fs::fchown(&file, Some(Uid::from_raw_unchecked(it.uid)), Some(Gid::from_raw_unchecked(it.gid)))?;
             fs::fchmod(&file, it.mode.into())?;
+            let [last_access, last_modification, _] =
+                it.times.map(|(tv_sec, nanos)| Timespec { tv_sec, tv_nsec: nanos.into() });
+            fs::futimens(&file, &Timestamps { last_access, last_modification })?;
             node.file = Some(Rc::new(file));
         }
         for (id, node) in self.nodes.all.iter().filter(|(_, node)| node.attributes.kind() == FileType::Socket)
@@ -67,13 +80,21 @@ impl Files {
         }
         Ok(())
     }
+
+    /// A directory on the sandbox's disk.
+    fn disk(&self) -> Result<PathBuf> {
+        Ok(self.nodes.path(ROOT)?.join(hibernal_vm::root_share(0)))
+    }
 }
 
-/// On the sandbox's disk, where the first container's root is, so that it counts as it did.
-fn nameless_file(root: &Path) -> Result<File> {
-    let path = root.join(hibernal_vm::root_share(0)).join(".hibernal-deleted");
-    match File::options().read(true).write(true).create_new(true).open(&path) {
-        Ok(file) => Ok(std::fs::remove_file(path).map(|()| file)?),
-        Err(_) => Ok(fs::memfd_create("deleted", MemfdFlags::CLOEXEC)?.into()),
-    }
+/// On the disk, so that it counts as it did. One that came from elsewhere may not fit, and is kept in memory.
+fn nameless_copy(from: &File, range: Range<u64>, disk: &Path) -> Result<File> {
+    let fill = |file: File| {
+        file.set_len(range.end - range.start)?;
+        sparse::copy(from, range.clone(), &file, 0).map(|()| file)
+    };
+    let path = disk.join(".hibernal-deleted");
+    let made = File::options().read(true).write(true).create_new(true).open(&path);
+    let on_disk = made.and_then(|file| fill(fs::unlink(&path).map(|()| file)?));
+    Ok(on_disk.or_else(|_| fill(fs::memfd_create("deleted", MemfdFlags::CLOEXEC)?.into()))?)
 }

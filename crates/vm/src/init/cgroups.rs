@@ -17,7 +17,8 @@ const CPU_PERIOD_MICROS: u64 = 100_000;
 const RESERVE_BYTES: u64 = 8 << 20;
 
 pub fn set_up(plan: &Plan) -> Result<()> {
-    mount_new("cgroup2", ROOT, INERT, "")?;
+    // Root in a container can mount its cgroup anew, and with this still cannot lift its own limits.
+    mount_new("cgroup2", ROOT, INERT, "nsdelegate")?;
     write(ROOT, "cgroup.subtree_control", CONTROLLERS)?;
     fs::create_dir(ALL)?;
     write(ALL, "cgroup.subtree_control", CONTROLLERS)?;

@@ -32,6 +32,8 @@ pub fn set_up() -> Result<()> {
         // An initramfs is memory.
         fs::remove_file(module)?;
     }
+    // As under gVisor, only memory that is used counts, and not what is asked for.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     // Low ports and pings need no capability, as under Docker.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
     Ok(fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")?)
@@ -103,6 +105,12 @@ impl Shares {
 
     /// Blocks, until the requests that it makes have been passed on.
     pub fn write_back() {
+        // A file system in a disk image has changes of its own to write. This is not done without need, as
+        // it could wait on a workload's FUSE server, which is frozen.
+        let mut disks = fs::read_dir("/sys/block").into_iter().flatten().flatten();
+        if disks.any(|disk| disk.path().join("loop").exists()) {
+            rustix::fs::sync();
+        }
         if let Err(error) = File::open(SHARES).and_then(|shares| Ok(rustix::fs::syncfs(shares)?)) {
             eprintln!("cannot write mapped files back: {error}");
         }

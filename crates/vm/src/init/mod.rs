@@ -4,6 +4,7 @@
 //! It must never touch a shared file itself, since nobody would be left to pass the request on.
 
 mod cgroups;
+mod clock;
 mod container;
 mod machine;
 mod network;
@@ -18,6 +19,7 @@ use hibernal_vm::{Ending, OVER_VSOCK, Plan, VSOCK_PORT};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::WaitOptions;
 
+use self::clock::Drift;
 pub use self::container::contain;
 use self::machine::Shares;
 use crate::link::{self, Frame, Link, Note};
@@ -26,12 +28,10 @@ use crate::pipes::Pipes;
 pub const PROGRAM: &str = "/init";
 pub const CONTAIN: &str = "contain";
 const WHILE_DRAINING: Duration = Duration::from_millis(2);
-/// Less is not worth a step of the clock.
-const LEAST_LAG: Duration = Duration::from_millis(20);
 
 enum State {
     Running,
-    /// The containers are frozen, and a thread writes their mapped files back.
+    /// The containers are frozen, and a thread writes their cached changes back.
     Draining(JoinHandle<()>),
     Quiet,
 }
@@ -39,11 +39,12 @@ enum State {
 struct Init {
     state: State,
     link: Link,
-    /// Where a link comes from anew after each pause. A serial port lasts.
+    /// Where a link comes from anew after each restore. A serial port lasts.
     listener: Option<OwnedFd>,
     pipes: Pipes,
     shares: Shares,
     containers: usize,
+    drift: Drift,
     /// Readable when a child has ended.
     signals: OwnedFd,
 }
@@ -57,7 +58,8 @@ pub fn run() -> Result<()> {
         false => (Link::over(machine::serial_port()?)?, None),
     };
     let (pipes, shares) = (Pipes::default(), Shares::mount().context("mounting the shares")?);
-    let mut init = Init { state: State::Quiet, link, listener, pipes, shares, containers: 0, signals };
+    let (state, drift) = (State::Quiet, Drift::default());
+    let mut init = Init { state, link, listener, pipes, shares, containers: 0, drift, signals };
     loop {
         init.wait()?;
         init.work()?;
@@ -121,9 +123,8 @@ impl Init {
                 self.link.tell(&Note::Running);
             }
             Frame::Note(Note::Ping { now }) => {
-                // A time can only be late in coming, so one that is ahead of ours is the better.
-                if now > SystemTime::UNIX_EPOCH.elapsed()? + LEAST_LAG {
-                    set_wall_clock(now)?;
+                if let Some(better) = self.drift.correct(SystemTime::UNIX_EPOCH.elapsed()?, now) {
+                    set_wall_clock(better)?;
                 }
                 if !matches!(self.state, State::Quiet) {
                     self.link.tell(&Note::Pong);

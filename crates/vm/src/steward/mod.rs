@@ -2,7 +2,8 @@
 //! and watches it. Like the monitor it outlives the node, and its exit is the end of the sandbox.
 //!
 //! All that comes over the link is hostile. The steward's root holds the shares and nothing else, so no
-//! path leads out, and it keeps only the capabilities that it takes to act for any user on files.
+//! path leads out. It keeps only the capabilities and system calls that it takes to act for any user on
+//! files: without the filter, uid 0 could signal the host's processes and trace other stewards.
 
 mod console;
 mod orders;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, anyhow, bail};
 use hibernal_vm::{ENDING, Ending, HOUSEHOLD, Household, Order, Plan, SILENT_SECONDS};
 use rustix::fs::{Mode, OFlags};
+use rustix::mount::MountFlags;
 use rustix::thread::CapabilitySet;
 
 use self::console::Console;
@@ -52,6 +54,7 @@ struct Steward {
     caller: Option<Caller>,
     /// Until it has been sent.
     plan: Option<Plan>,
+    has_run: bool,
     random: File,
     next_tick: Instant,
     /// Counted, not timed, so that time spent frozen is not held against the guest.
@@ -79,9 +82,16 @@ impl Steward {
         let (console, orders, random) = (Console::open()?, Orders::open()?, File::open("/dev/urandom")?);
 
         let jail = Jail::new()?;
-        shares.iter().try_for_each(|share| jail.bind(&share.source, &share.name, share.is_writable))?;
+        for share in &shares {
+            // Only the guest follows links. Others who share a volume could put one where it knows of a
+            // directory, and so lead its requests into its other shares.
+            let mut flags = MountFlags::NOSYMFOLLOW | MountFlags::NOEXEC;
+            flags.set(MountFlags::RDONLY, !share.is_writable);
+            jail.bind(&share.source, &share.name, flags)?;
+        }
         jail.enter()?;
         jail::keep_capabilities(CAPABILITIES)?;
+        hibernal_kernel::seccomp::keep_to_files().context("filtering system calls")?;
         let volatile = shares.into_iter().filter(|share| share.is_volatile).map(|share| share.name);
         Ok(Self {
             state: State::Parked,
@@ -92,6 +102,7 @@ impl Steward {
             orders,
             caller: None,
             plan: Some(plan),
+            has_run: false,
             random,
             next_tick: Instant::now(),
             silent_ticks: 0,
@@ -138,9 +149,9 @@ impl Steward {
         matches!(self.state, State::Running | State::Parking) && self.link.has_room()
     }
 
-    /// The node bounds the wait for a start.
+    /// The node bounds the wait for a boot or a restore.
     fn is_watched(&self) -> bool {
-        !matches!(self.state, State::Parked | State::Starting)
+        self.has_run && self.state != State::Parked
     }
 
     fn hear(&mut self, frame: Frame) -> Result<Option<Ending>> {
@@ -157,7 +168,7 @@ impl Steward {
             (Frame::Note(Note::Ended(ending)), _) => return Ok(Some(ending)),
             (Frame::Note(Note::Running), State::Starting) => {
                 // The time that came with `Run` may have waited for the machine to start.
-                self.next_tick = Instant::now();
+                (self.next_tick, self.has_run) = (Instant::now(), true);
                 self.settle(State::Running);
             }
             (Frame::Note(Note::Quiet), State::Parking) => {

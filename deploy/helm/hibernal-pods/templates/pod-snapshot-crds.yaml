@@ -95,6 +95,7 @@ PodSnapshot:
           group: {type: string}
           location: {type: string}
           objects: {type: array, items: {type: string}}
+          takenAt: {type: string, format: date-time}
   status:
     lastAccessTime: {type: string, format: date-time}
 {{- end }}
