@@ -99,7 +99,8 @@ BOMBS = {
 
 
 @pytest.mark.parametrize(
-    "bomb", [pytest.param(it, marks=[pytest.mark.full] * (it in ("pieces", "depth", "layers"))) for it in BOMBS]
+    "bomb",
+    [pytest.param(it, marks=[pytest.mark.full] * (it in ("pieces", "depth", "layers"))) for it in BOMBS],
 )
 def test_an_image_that_would_explode_is_refused_and_leaves_nothing(cramped, tmp_path, bomb):
     (server, neighbour), (layers, code, text) = cramped, BOMBS[bomb]
@@ -137,7 +138,9 @@ def test_a_pull_stops_short_of_the_disks_end(cramped, registry, tmp_path):
     assert list(server.api.PullImage(reference=image))[-1].image.reference == image
 
 
-def test_a_pull_that_cannot_be_unpacked_gives_its_room_back_and_a_batch_tries_it_once(cramped, registry, tmp_path):
+def test_a_pull_that_cannot_be_unpacked_gives_its_room_back_and_a_batch_tries_it_once(
+    cramped, registry, tmp_path
+):
     server, _ = cramped
     script = "head -c 4M /dev/urandom >noise; yes | head -c 40M >text"
     image = registry.push(derive(tmp_path / "packed", script=script), "packed")

@@ -38,7 +38,10 @@ def hog(space, small_template):
     return space.actor(small_template)
 
 
-def test_forking_without_end(hog, neighbour):
+def test_forking_without_end(space, neighbour):
+    # Its web server would need a process to answer a probe with.
+    hog = space.cold_actor(space.shell(wakeup_probe={"tcp_socket": {"port": 80}}), limits=SMALL)
+
     def cannot_start_more():
         try:
             hog.run(["true"])
@@ -81,9 +84,7 @@ def test_filling_memory(space, neighbour, fill):
     [
         "cat /dev/urandom >1",
         "n=0; while true >$((n += 1)); do :; done",
-        pytest.param(
-            "n=0; while true >$((n += 1)); do :; done; cat /dev/urandom >1", marks=pytest.mark.full
-        ),
+        pytest.param("n=0; while true >$((n += 1)); do :; done; cat /dev/urandom >1", marks=pytest.mark.full),
     ],
     ids=["bytes", "inodes", "both"],
 )
@@ -98,14 +99,18 @@ def test_filling_its_disk(hog, neighbour, directory, fill):
     for tier in ("PACKED", "PACKED", "LOCAL"):
         hog.suspend_to(tier)
         assert hog.sh(listing) == full
-        hog.sh(f"(cd {directory}; cat /dev/urandom >>1; while true >more$((m += 1)); do :; done)", check=False)
+        hog.sh(
+            f"(cd {directory}; cat /dev/urandom >>1; while true >more$((m += 1)); do :; done)", check=False
+        )
         full = hog.sh(listing)
     assert hog.sh("ls /etc/old") == ""
     hog.sh(f"rm {directory}/* && echo room >{directory}/again")
 
 
 @pytest.mark.parametrize(
-    "flood", ["cat /dev/zero", pytest.param("yes ''", marks=pytest.mark.full)], ids=["one line", "empty lines"]
+    "flood",
+    ["cat /dev/zero", pytest.param("yes ''", marks=pytest.mark.full)],
+    ids=["one line", "empty lines"],
 )
 def test_flooding_its_log(server, hog, neighbour, flood):
     hog.sh("echo oldest >&3")

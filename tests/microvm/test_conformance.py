@@ -110,9 +110,8 @@ def test_forks_go_their_own_ways_with_their_own_randomness(actor):
 
 
 def test_no_code_runs_at_the_time_of_the_suspend(actor):
-    actor.sh(
-        "(while :; do read -r generation </.hibernal/actor/generation; echo $generation $(date +%s); done) >/dev/shm/times &"
-    )
+    tell = "read -r generation </.hibernal/actor/generation; echo $generation $(date +%s)"
+    actor.sh(f"(while :; do {tell}; done) >/dev/shm/times &")
     for rest in (actor.suspend, lambda: actor.suspend_to("LOCAL")):
         rest()
         time.sleep(3)

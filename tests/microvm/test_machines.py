@@ -16,7 +16,10 @@ from rig.waiting import until
 pytestmark = pytest.mark.on_machines
 
 ADMIN = {"capabilities": {"add": ["SYS_ADMIN"]}}
-MOUNT_AN_IMAGE = "truncate -s 4M /data/image && mke2fs -F /data/image >/dev/null && mkdir /mnt && mount -o loop /data/image /mnt"
+MOUNT_AN_IMAGE = (
+    "truncate -s 4M /data/image && mke2fs -F /data/image >/dev/null"
+    " && mkdir /mnt && mount -o loop /data/image /mnt"
+)
 
 
 def test_a_real_kernel_mounts_a_disk_image_and_its_panic_is_a_crash(space, server_for):

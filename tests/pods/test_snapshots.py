@@ -114,7 +114,9 @@ def site(kubernetes, kubelet, s3, tmp_path_factory):
         "volumeMounts": [{"name": "bucket", "mountPath": str(bucket)}],
     }
     helm(kubernetes, "upgrade", f"--set-json=podSnapshots={json.dumps(values)}")
-    kubernetes.create(f"/api/v1/namespaces/{AGENTS}/secrets", {"metadata": {"name": "s3"}, "stringData": s3.env})
+    kubernetes.create(
+        f"/api/v1/namespaces/{AGENTS}/secrets", {"metadata": {"name": "s3"}, "stringData": s3.env}
+    )
     with contextlib.closing(GvisorNode(kubernetes)) as node:
         site = Site(kubernetes, node, bucket)
         site.agent()
@@ -355,7 +357,9 @@ def test_a_pod_gets_only_a_snapshot_that_is_meant_for_it(kubernetes, site, names
 def test_without_groups_a_replica_neither_gets_nor_pushes_out_anothers_snapshot(kubernetes, site, namespace):
     policy(namespace, group=[], most=1)
     # A stand-in for a StatefulSet, whose controller does not run here.
-    owner = kubernetes.create(f"/api/v1/namespaces/{namespace.name}/configmaps", {"metadata": {"name": "web"}})
+    owner = kubernetes.create(
+        f"/api/v1/namespaces/{namespace.name}/configmaps", {"metadata": {"name": "web"}}
+    )
     reference = {"apiVersion": "v1", "kind": "ConfigMap", "name": "web", "uid": uid_of(owner)}
     replica = counter({"ownerReferences": [reference | {"controller": True}]})
     kept = set()

@@ -1,4 +1,4 @@
-"""A further node, whose containerd runs Pods in gVisor: through its own shim, and the wrapper of Pod snapshots.
+"""A node whose containerd runs Pods in gVisor: through its own shim, and the wrapper of Pod snapshots.
 
 It lives in a user namespace, as a rootless node does. Elsewhere the shim does not start without
 CAP_SYS_RESOURCE, to lower its OOM score, and a machine that runs these tests may lack that.
