@@ -7,6 +7,7 @@ import shutil
 import pytest
 import yaml
 
+from rig.api import refused
 from rig.atespace import Atespace
 from rig.certificates import Authority
 from rig.cluster import Cluster
@@ -102,4 +103,30 @@ def test_an_external_volume_shows_what_others_do_and_their_links_lead_nowhere(si
         (volume / "work").rmdir()
         (volume / "work").symlink_to("/root.0/root")
         assert "can't open" in actor.sh("cat file", check=False)
+        space.empty()
+
+
+def test_an_actor_keeps_to_its_class_until_a_selector_moves_it(site):
+    with Cluster(site, nodes=0, node_flags=["--pool-memory", "0"]) as cluster:
+        gvisor = cluster.add_node(start=False)
+        microvm = cluster.add_node(*MONITORS["qemu"], start=False)
+        cluster.start()
+        space = Atespace(cluster)
+        actor = space.cold_actor()
+        with cluster.placing_on(gvisor):
+            actor.mark("kept")
+        actor.suspend("SYNCHRONOUS")
+        hinted = space.cold_actor(limits=SMALL, pre_v1={"sandbox_class": "microvm"})
+
+        with cluster.placing_on(microvm), refused("RESOURCE_EXHAUSTED", "saved under gvisor"):
+            actor.resume()
+        assert actor.marks() == ["kept"] * 3
+        actor.suspend("SYNCHRONOUS")
+        with cluster.placing_on(gvisor), refused("RESOURCE_EXHAUSTED"):
+            hinted.resume()
+        hinted.mark("kept")
+        assert cluster.node_of(hinted) is microvm
+
+        actor.update(worker_selector=microvm.selector)
+        assert actor.marks() == ["", "kept", "kept"]
         space.empty()

@@ -98,7 +98,7 @@ pub struct WakeRequest {
     pub exit_code: Option<i32>,
     pub template: Template,
     pub origin: Origin,
-    /// Another node might restore the memory, so this one must not drop it for want of a CPU feature.
+    /// Another node might restore the memory, so this one must not drop it for its CPU, class or monitor.
     pub insists_on_memory: bool,
     /// It may be woken elsewhere once this node's lease has lapsed.
     pub fails_over: bool,
@@ -111,7 +111,7 @@ pub struct WakeRequest {
 pub enum WakeError {
     /// The actor is as it was, and the wake may be tried again.
     Refused(Status),
-    /// As `Refused`, because the wake insists on memory that this node's CPU cannot run. It says why.
+    /// As `Refused`, because the wake insists on memory that this kind of node cannot run. It says why.
     Unfit(String),
     Crashed(Box<ate::ActorCrash>),
     /// The node may have had the request, and no answer came.

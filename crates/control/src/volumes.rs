@@ -29,7 +29,7 @@ pub struct VolumeConfig {
 /// A worker that can reach an actor's volumes.
 pub struct Berth {
     pub member: Arc<Member>,
-    pub has_other_cpus: bool,
+    pub has_other_kinds: bool,
     /// For each volume, its driver and what that calls the worker.
     hosts: Vec<(DriverSpec, VolumeHost)>,
 }
@@ -71,14 +71,14 @@ impl Control {
     pub(crate) async fn next_berth(&self, candidates: &mut Candidates, actor: &ActorRecord) -> Result<Berth> {
         let drivers = self.drivers(actor).await?;
         loop {
-            let (member, has_other_cpus) = candidates.take()?;
+            let (member, has_other_kinds) = candidates.take()?;
             let hosts = actor
                 .volumes
                 .iter()
                 .zip(&drivers)
                 .map(|(volume, driver)| self.host_of(&member, volume, driver));
             match join_all(hosts).await.into_iter().collect() {
-                Ok(hosts) => return Ok(Berth { member, has_other_cpus, hosts }),
+                Ok(hosts) => return Ok(Berth { member, has_other_kinds, hosts }),
                 Err(why) => candidates.passed_over(why),
             }
         }

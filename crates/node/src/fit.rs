@@ -16,7 +16,8 @@ pub struct Fit {
     /// Unspecified if there is no snapshot.
     pub fidelity: SnapshotFidelity,
     pub reason: String,
-    pub lacks_cpu_feature: bool,
+    /// Its memory would be dropped only because of this worker's CPU, sandbox class or monitor.
+    pub needs_other_worker: bool,
     pub runtime: Runtime,
 }
 
@@ -41,9 +42,10 @@ impl Fit {
         let anew = |fidelity, reason: &str| Self {
             fidelity,
             reason: reason.into(),
-            lacks_cpu_feature: false,
+            needs_other_worker: false,
             runtime: machine.runtimes.current().clone(),
         };
+        let elsewhere = |reason: String| Self { needs_other_worker: true, ..anew(Rootfs, &reason) };
         let Some(manifest) = snapshot.map(Snapshot::manifest) else { return anew(Unspecified, "") };
         let captured = match (manifest.memory_bytes(), manifest.tree(root)) {
             (Some(_), _) => Memory,
@@ -56,20 +58,19 @@ impl Fit {
         let Some(id) = saved_with(manifest) else { return anew(captured, BY_TEMPLATE) };
         let (saver, own) = (id.class(), machine.runtimes.current().id.class());
         if saver != own {
-            return anew(Rootfs, &format!("its memory was saved under {saver}, and this worker runs {own}"));
+            return elsewhere(format!("its memory was saved under {saver}, and this worker runs {own}"));
         }
         let runtime = machine.runtimes.find(&id);
         if let Some(monitor) = runtime.as_ref().and_then(Runtime::missing_monitor) {
-            return anew(Rootfs, &format!("its memory was saved under another monitor: {monitor}"));
+            return elsewhere(format!("its memory was saved under another monitor: {monitor}"));
         }
         let saved = &manifest.provenance;
         let offered = machine.runtimes.cpu_features(&id);
         match (runtime, saved.cpu_features.iter().find(|it| !offered.contains(it))) {
             (None, _) => anew(Rootfs, "the runtime that saved its memory has been retired"),
-            (_, Some(feature)) => Self {
-                lacks_cpu_feature: true,
-                ..anew(Rootfs, &format!("this CPU lacks {feature}, which its memory was saved with"))
-            },
+            (_, Some(feature)) => {
+                elsewhere(format!("this CPU lacks {feature}, which its memory was saved with"))
+            }
             (Some(runtime), None) => Self { runtime, ..anew(Memory, "") },
         }
     }

@@ -81,7 +81,7 @@ impl LocalNode {
         let plan = Launch::plan(&self.machine, template.clone(), origin, self.volumes.mounted_for(request))
             .instrument(info_span!("open snapshot"));
         let launch = unless_cancelled(cancel, plan).await?;
-        if request.insists_on_memory && launch.lacks_cpu_feature {
+        if request.insists_on_memory && launch.needs_other_worker {
             return Err(WakeError::Unfit(launch.reason.clone()));
         }
         let gather = async {

@@ -31,7 +31,7 @@ pub struct Launch {
     pub fidelity: SnapshotFidelity,
     /// Why the fidelity is not the highest.
     pub reason: String,
-    pub lacks_cpu_feature: bool,
+    pub needs_other_worker: bool,
     workloads: Vec<Workload>,
     snapshot: Option<Snapshot>,
     /// The snapshot's root file system changes are used, and are the actor's own and not a shared base.
@@ -78,7 +78,7 @@ impl Launch {
         let unusable = snapshot.as_ref().and_then(|snapshot| volumes::why_unusable(snapshot, &mounted));
         snapshot.take_if(|_| unusable.is_some());
         let roots: Vec<_> = definition.containers.iter().map(|it| Tree::Rootfs(&it.name).name()).collect();
-        let Fit { fidelity, reason, lacks_cpu_feature, runtime } =
+        let Fit { fidelity, reason, needs_other_worker, runtime } =
             Fit::of(machine, snapshot.as_ref(), &roots[0], ceiling).await?;
         let mut spec = workload::spec(definition, &images, runtime);
         spec.volumes.extend(mounted.into_iter().map(|(name, path)| (name, VolumeSource::External(path))));
@@ -120,7 +120,7 @@ impl Launch {
             provenance,
             fidelity,
             reason,
-            lacks_cpu_feature,
+            needs_other_worker,
             workloads,
             snapshot,
             owns_roots,

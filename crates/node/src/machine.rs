@@ -79,6 +79,9 @@ impl Machine {
     pub fn describe_runtime(&self, id: &RuntimeId) -> ate::VersionedSandboxCompat {
         let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let cpu = blake3::hash(self.runtimes.cpu_features(id).join(",").as_bytes()).to_hex();
+        let current = self.runtimes.current();
+        let monitor = current.monitor.as_ref().filter(|_| id.class() == current.id.class());
+        let monitor = monitor.map(ToString::to_string);
         let attributes = [
             ("architecture", architecture),
             ("cpu_hash", &cpu[..16]),
@@ -88,8 +91,10 @@ impl Machine {
         ate::VersionedSandboxCompat {
             schema_version: hibernal_snapshot::FORMAT_VERSION.to_string(),
             attributes: attributes
+                .into_iter()
+                .chain(monitor.as_deref().map(|monitor| ("monitor", monitor)))
                 .map(|(key, value)| ate::AttributeEntry { key: key.into(), value: value.into() })
-                .into(),
+                .collect(),
         }
     }
 

@@ -1,8 +1,8 @@
-//! Choosing workers. This only ranks them: a node has the last word on its room and on what its CPU can run.
+//! Choosing workers. This only ranks them: a node has the last word on its room and on what memory it can run.
 
 use std::sync::Arc;
 
-use hibernal_api::ate::{Selector, VersionedSandboxCompat, WorkerState};
+use hibernal_api::ate::{Selector, VersionedSandboxCompat, WorkerSandboxClass, WorkerState};
 use hibernal_api::node::{NeverFits, Node};
 use hibernal_store::{ActorRecord, Record, TemplateRecord};
 use tonic::Status;
@@ -13,30 +13,33 @@ use crate::errors::Result;
 
 /// Each is worth this much of a worker's capacity. An actor stays where its snapshot is until memory is short.
 const HAS_SNAPSHOT: f64 = 1e3;
-const HAS_SAME_CPU: f64 = 1e2;
+const IS_SAME_KIND: f64 = 1e2;
 const HAS_SPARE: f64 = 0.1;
 const HAS_IMAGE: f64 = 0.05;
 const IS_SHORT_OF_MEMORY: f64 = -1e4;
 /// The emptiest come first, so more would only be slower to say that all are full.
 const MOST_REFUSALS: usize = 8;
 
+/// A CPU's features and a microVM's monitor. Workers of one kind can run the same memory.
+type Kind<Text> = [Text; 2];
+
 /// The workers that one wake may try.
 pub struct Candidates {
     /// The best is last.
     untried: Vec<Arc<Member>>,
     /// Of all that match the selectors, in whatever state, less those that cannot run its memory.
-    cpus: Vec<String>,
+    kinds: Vec<Kind<String>>,
     pub last_resort: Option<Arc<Member>>,
     refusals: usize,
     refusal: Status,
 }
 
 impl Candidates {
-    /// Also says whether another kind of CPU is left that might run the actor's memory.
+    /// Also says whether another kind of worker is left that might run the actor's memory.
     pub fn take(&mut self) -> Result<(Arc<Member>, bool)> {
         let member = self.untried.pop().filter(|_| self.refusals < MOST_REFUSALS);
         let member = member.or_else(|| self.last_resort.take());
-        Ok((member.ok_or_else(|| self.refusal.clone())?, self.cpus.len() > 1))
+        Ok((member.ok_or_else(|| self.refusal.clone())?, self.kinds.len() > 1))
     }
 
     pub fn refused(&mut self, refusal: Status) {
@@ -55,8 +58,8 @@ impl Candidates {
     }
 
     pub fn unfit(&mut self, member: &Member, why: &str) {
-        self.cpus.retain(|cpu| cpu != member.cpu());
-        self.untried.retain(|other| other.cpu() != member.cpu());
+        self.kinds.retain(|kind| *kind != member.kind());
+        self.untried.retain(|other| other.kind() != member.kind());
         if self.refusals == 0 {
             self.refusal = Status::resource_exhausted(format!(
                 "no worker that could keep its memory is taking actors; on {}, {why}",
@@ -80,9 +83,12 @@ impl Member {
         self.standing == Standing::Live && self.state() == WorkerState::Active
     }
 
-    fn cpu(&self) -> &str {
-        let class = self.worker.status.as_ref().and_then(|status| status.sandbox_classes.first());
-        cpu_of(class.and_then(|class| class.default_runtime.as_ref()?.version.as_ref()))
+    fn class(&self) -> Option<&WorkerSandboxClass> {
+        self.worker.status.as_ref()?.sandbox_classes.first()
+    }
+
+    fn kind(&self) -> Kind<&str> {
+        kind_of(self.class().and_then(|class| class.default_runtime.as_ref()?.version.as_ref()))
     }
 
     /// 1 is full, and a worker that overcommits goes past that.
@@ -100,7 +106,7 @@ impl Member {
         let has_image = |image: &str| self.load.images.iter().any(|it| it == image);
         let merits = [
             (HAS_SNAPSHOT, own.map(|it| it.worker.as_str()).or(actor.map(home)) == Some(self.name())),
-            (HAS_SAME_CPU, own.is_some() && cpu_of(saved_on) == self.cpu()),
+            (IS_SAME_KIND, own.is_some() && kind_of(saved_on) == self.kind()),
             (HAS_SPARE, own.is_none() && self.load.spares.contains(&template.metadata().uid)),
             (HAS_IMAGE, template.template.image_references().all(has_image)),
             (IS_SHORT_OF_MEMORY, self.load.is_short_of_memory),
@@ -118,10 +124,19 @@ impl Fleet {
             let labels = &member.worker.labels;
             (self.own().is_some() && labels.is_empty()) || selectors.iter().all(|it| it.matches(labels))
         };
-        let selected: Vec<_> = members.values().filter(is_selected).collect();
-        let mut cpus: Vec<_> = selected.iter().map(|member| member.cpu()).collect();
-        cpus.sort_unstable();
-        cpus.dedup();
+        let mut selected: Vec<_> = members.values().filter(is_selected).collect();
+        // An older manifest's class is a hint, which holds wherever there is such a worker.
+        if let Some(hints) = &template.template.pre_v1 {
+            let is_hinted = |member: &&Arc<Member>| {
+                member.class().is_some_and(|it| it.sandbox_class == hints.sandbox_class)
+            };
+            if selected.iter().any(is_hinted) {
+                selected.retain(is_hinted);
+            }
+        }
+        let mut kinds: Vec<_> = selected.iter().map(|member| member.kind()).collect();
+        kinds.sort_unstable();
+        kinds.dedup();
         let open = selected.iter().filter(|member| member.takes_actors());
         let mut scored: Vec<_> =
             open.map(|member| (member.score(actor, template), Arc::clone(member))).collect();
@@ -143,7 +158,7 @@ impl Fleet {
         };
         Candidates {
             untried: scored.into_iter().map(|(_, member)| member).collect(),
-            cpus: cpus.into_iter().map(String::from).collect(),
+            kinds: kinds.into_iter().map(|kind| kind.map(String::from)).collect(),
             last_resort: None,
             refusals: 0,
             refusal,
@@ -198,9 +213,11 @@ impl Control {
     }
 }
 
-fn cpu_of(runtime: Option<&VersionedSandboxCompat>) -> &str {
-    let mut attributes = runtime.into_iter().flat_map(|runtime| &runtime.attributes);
-    attributes.find(|it| it.key == "cpu_hash").map_or("", |it| &it.value)
+fn kind_of(runtime: Option<&VersionedSandboxCompat>) -> Kind<&str> {
+    ["cpu_hash", "monitor"].map(|key| {
+        let mut attributes = runtime.into_iter().flat_map(|runtime| &runtime.attributes);
+        attributes.find(|it| it.key == key).map_or("", |it| &it.value)
+    })
 }
 
 #[cfg(test)]

@@ -88,7 +88,7 @@ impl Control {
         candidates.last_resort = last_resort;
         loop {
             let berth = self.next_berth(&mut candidates, &actor).await?;
-            let (member, has_other_cpus) = (berth.member.clone(), berth.has_other_cpus);
+            let (member, has_other_kinds) = (berth.member.clone(), berth.has_other_kinds);
             actor = self.detach(actor).await?;
             if self.fleet.own().is_none() && actor.snapshot().is_some_and(|it| it.worker != member.name()) {
                 actor = self.upload_newest(actor).await?;
@@ -102,7 +102,7 @@ impl Control {
                 exit_code: actor.actor.status.as_ref().and_then(|status| Some(status.completion?.exit_code)),
                 template: for_node.clone(),
                 origin: origin.clone(),
-                insists_on_memory: has_other_cpus && matches!(origin, Origin::Snapshot(..)),
+                insists_on_memory: has_other_kinds && matches!(origin, Origin::Snapshot(..)),
                 fails_over: resuming.fails_over,
                 volumes: Vec::new(),
                 cancel: cancel.clone(),
