@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import hibernal
 import pytest
+from hibernal import proto
 from opentelemetry import trace
 from python_sdk import box, client, connect, emit, guest, loop, shared_box  # noqa: F401
 
@@ -69,6 +70,7 @@ def own_server(tmp_path_factory, operator_ca):
     leaf = operator_ca.issue("hibernal.test")
     flags = ["--tls-cert", leaf.cert_file, "--tls-key", leaf.key_file, "--pool-memory", "0"]
     flags += ["--egress-allow-private", "127.0.0.1/32", "--drain-timeout", "100ms"]
+    flags += ["--preview", "GoldenEgressPolicy"]
     # It only turns tracing on, and refuses the spans.
     with socket.socket() as collector:
         collector.bind(("127.0.0.1", 0))
@@ -198,6 +200,16 @@ def test_a_secret_is_injected_and_other_hosts_are_refused(own_server):
             until(
                 lambda: any("deny dns other.test" in it.text for it in box.logs(source="egress")), "the audit"
             )
+
+
+def test_a_preview_field_needs_the_callers_agreement(connect, own_server):
+    space = Atespace(own_server)
+    spec = space.spec(golden=False, golden_egress_policy={})
+    template = proto.ActorTemplate(**spec)
+    with pytest.raises(hibernal.InvalidArgument, match="preview"):
+        connect(space.name, own_server.config_file).templates.create(template)
+    made = connect(space.name, own_server.config_file, preview=True).templates.create(template)
+    assert made.HasField("golden_egress_policy")
 
 
 def test_trust_and_certificates(connect, own_server, operator_ca, tmp_path):

@@ -28,6 +28,7 @@ class Config:
     ca_file: str
     cert_file: str
     token: str = dataclasses.field(repr=False)
+    preview: bool = False
 
     def roots(self) -> bytes | None:
         if file := self.ca_file or ssl.get_default_verify_paths().cafile:

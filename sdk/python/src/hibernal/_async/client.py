@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
@@ -37,6 +38,7 @@ class AsyncClient:
         config: The path of a client.json.
         endpoint, token, ca_file, cert_file: Override that file.
         retry_for: How long a call is tried again, and a broken stream reconnects.
+        preview: Agrees to use the fields that are in preview.
     """
 
     def __init__(
@@ -49,8 +51,11 @@ class AsyncClient:
         ca_file: LocalPath | None = None,
         cert_file: LocalPath | None = None,
         retry_for: Duration = 30,
+        preview: bool = False,
     ) -> None:
-        found = _config.find(config, endpoint, token, ca_file, cert_file)
+        found = dataclasses.replace(
+            _config.find(config, endpoint, token, ca_file, cert_file), preview=preview
+        )
         self._scope = AsyncScope(AsyncConnection(found, _values.seconds(retry_for)), atespace)
         self._owns_connection = True
 

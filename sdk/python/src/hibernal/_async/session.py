@@ -82,7 +82,9 @@ class AsyncSession(AsyncStubs):
         self.server_name = server_name
         self._retry_for = retry_for
         # Not call credentials, for which grpcio starts a thread at each call.
-        self._authorization = (("authorization", f"Bearer {config.token}"),) if config.token else ()
+        self._headers = [("authorization", f"Bearer {config.token}")] if config.token else []
+        if config.preview:
+            self._headers.append(("ate-preview-allowed", "true"))
         self._is_closed = False
 
     @classmethod
@@ -116,7 +118,7 @@ class AsyncSession(AsyncStubs):
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         if self._is_closed:
             raise errors.Cancelled("the client is closed")
-        return (*self._authorization, *_tracing.headers().items())
+        return (*self._headers, *_tracing.headers().items())
 
     async def once(self, method: io.Unary[Q, T], request: Q, timeout: float | None = None) -> T:
         try:
