@@ -114,7 +114,7 @@ def test_an_upgrade_keeps_memory_until_the_old_program_is_retired(start_server, 
     actor.suspend()
     assert server.api.RetireRuntime(name=old).name == old
     assert list(kept()) == [new]
-    assert len(list(server.data_dir.glob(f"runtimes/{part}-*"))) == 1
+    assert {it.name for it in server.data_dir.glob(f"runtimes/{part}-*")} == {new, f"{old}.retired"}
     with refused("NOT_FOUND"):
         server.api.RetireRuntime(name=f"{part}-{'0' * 64}")
     assert_wakes_with(actor, "ROOTFS", "retired")
