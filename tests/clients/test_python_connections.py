@@ -204,8 +204,8 @@ def test_a_secret_is_injected_and_other_hosts_are_refused(own_server):
 
 def test_a_preview_field_needs_the_callers_agreement(connect, own_server):
     space = Atespace(own_server)
-    spec = space.spec(golden=False, golden_egress_policy={})
-    template = proto.ActorTemplate(**spec)
+    policy = {"rules": [{"http": {"hostnames": ["a.example"]}}]}
+    template = proto.ActorTemplate(**space.spec(golden_egress_policy=policy))
     with pytest.raises(hibernal.InvalidArgument, match="preview"):
         connect(space.name, own_server.config_file).templates.create(template)
     made = connect(space.name, own_server.config_file, preview=True).templates.create(template)

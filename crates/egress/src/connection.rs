@@ -144,14 +144,14 @@ fn hand_over<F: Future<Output = io::Result<()>> + 'static>(
 async fn read_hello(client: &mut (impl AsyncRead + Unpin), read: &mut Vec<u8>) -> io::Result<Box<Accepted>> {
     let (mut acceptor, mut fed) = (Box::new(Acceptor::default()), 0);
     loop {
+        // Between two calls of `accept`, rustls takes little more than one record.
         while fed < read.len() {
             fed += acceptor.read_tls(&mut &read[fed..])?;
-        }
-        if let Some(hello) = acceptor.accept().map_err(|(error, _)| io::Error::other(error))? {
-            return Ok(Box::new(hello));
+            if let Some(hello) = acceptor.accept().map_err(|(error, _)| io::Error::other(error))? {
+                return Ok(Box::new(hello));
+            }
         }
         read.reserve(READ_SIZE);
-        // Between two calls of `accept`, rustls takes little more than one record.
         let mut piece = (&mut *client).take(READ_SIZE.min(LONGEST_HELLO.saturating_sub(read.len())) as u64);
         if piece.read_buf(read).await? == 0 {
             return Err(io::ErrorKind::InvalidData.into());

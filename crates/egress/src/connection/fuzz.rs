@@ -54,6 +54,8 @@ fn inspect(wire: &[u8], piece_bytes: usize) -> Option<String> {
 
 #[test]
 fn a_hello_has_one_name_however_it_is_damaged_and_split() {
+    // Its first record is full, and a read runs past the end of that.
+    assert_eq!(inspect(&hello("a", 18_343, 1 << 14), usize::MAX).as_deref(), Some("a"));
     let padding = prop_oneof![8 => 0..20usize, 1 => 0..55_000usize];
     let inputs = (select(NAMES), padding, prop_oneof![1..200usize, Just(1 << 14)], mishap(WORDS));
     hibernal_fuzz::run(3000, inputs, |(name, padding, record_bytes, mishap)| {
