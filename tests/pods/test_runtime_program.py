@@ -126,7 +126,12 @@ def test_the_images_command_runs_beside_it_and_gets_its_signals(start_runtime):
     script = (
         "trap 'echo hup' HUP; trap 'exit 9' TERM; echo in $PWD; for i in $(seq 6000); do sleep 0.05; done"
     )
-    runtime = start_runtime("--", "sh", "-c", script)
+    # As `nohup` would start it.
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        runtime = start_runtime("--", "sh", "-c", script)
+    finally:
+        signal.signal(signal.SIGHUP, before)
     until(lambda: f"in {runtime.root.parent}\n" in runtime.log.read_text(), "the command to start")
     runtime.process.send_signal(signal.SIGHUP)
     until(lambda: "hup\n" in runtime.log.read_text(), "the signal to arrive")

@@ -30,6 +30,11 @@ pub fn start_inside(command: &mut Command, cgroup_procs: File, mounts: File, cwd
 /// any thread.
 pub fn signals() -> io::Result<File> {
     let signals = mask_signals(libc::SIG_BLOCK)?;
+    // `nohup` and a shell's `&` leave these ignored, and children would go on ignoring them.
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: it installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     // SAFETY: `signals` is initialised, and the new descriptor has no other owner.
     unsafe { Ok(File::from_raw_fd(check(libc::signalfd(-1, &raw const signals, libc::SFD_CLOEXEC))?)) }
 }
