@@ -176,12 +176,16 @@ def test_an_image_whose_links_lead_to_the_host_reaches_nothing_there(server, spa
     image = server.image(with_layers(tmp_path / "escape", b"".join(lower), b"".join(upper)))
 
     hostile = space.cold_actor(space.guest(), {**space.guest(name="hostile"), "image": image})
-    hostile.resume()
-    inside = hostile.inside("hostile")
-    for _ in range(2):
-        assert "the host's" not in inside.run("cat /door/* /etc/hosts 2>&1; test ! -e /disk")
-        inside.run("echo x >/door/secret; echo x >/data/file; echo x >/tmp/file; test -e /door/planted")
-        hostile.suspend_to("PACKED")
+    if places[0] in ("dev", "proc", "sys"):
+        with refused("INTERNAL", f'mount point "/{places[0]}"'):
+            hostile.resume()
+    else:
+        hostile.resume()
+        inside = hostile.inside("hostile")
+        for _ in range(2):
+            assert "the host's" not in inside.run("cat /door/* /etc/hosts 2>&1; test ! -e /disk")
+            inside.run("echo x >/door/secret; echo x >/data/file; echo x >/tmp/file; test -e /door/planted")
+            hostile.suspend_to("PACKED")
     assert (outside.stat(), secret.stat()) == before
     neighbour.assert_healthy()
 

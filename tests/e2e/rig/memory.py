@@ -18,8 +18,8 @@ class MemoryWatch:
         return int(re.search(r"VmHWM:\s+(\d+)", (self.process / "status").read_text())[1]) << 10
 
     def _sandbox_now(self):
-        [usage] = self.actor.server.api.ListUsage(**self.actor.ref).actors
-        return usage.memory_bytes
+        # A suspended one is not listed.
+        return sum(it.memory_bytes for it in self.actor.server.api.ListUsage(**self.actor.ref).actors)
 
     def _sample(self):
         self.sandbox = max(self.sandbox, self._sandbox_now() - self._sandbox_before)

@@ -57,4 +57,4 @@ NEED_A_BUCKET = {failing_bucket, slow_bucket}
 # The sandboxes' own files are on that disk.
 MAY_SPOIL_A_SANDBOX = {full_disk, full_disk_and_kill}
 # A restore that has begun to read the cache fails, and its actor goes back to the same snapshot.
-MAY_CRASH_A_WAKE = MAY_SPOIL_A_SANDBOX | {lost_cache}
+MAY_CRASH_A_WAKE = MAY_SPOIL_A_SANDBOX | {lost_cache, damaged_cache}
