@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from rig.api import ate, refused
-from rig.atespace import MIB, Atespace
+from rig.atespace import MIB, Atespace, probe
 from rig.egress import EVERYTHING, Agent
 from rig.memory import MemoryWatch
 from rig.neighbour import Neighbour
@@ -228,7 +228,7 @@ def test_a_tree_too_deep_to_save(hog, neighbour):
 def test_trees_that_are_costly_to_walk(space, neighbour, make, background):
     setup = f"(set -e; cd /root; {make})"
     # A golden snapshot's root is unpacked on the host's own disk, and an actor's on the actor's.
-    hog = space.actor(space.template(space.shell(setup)))
+    hog = space.actor(space.template(space.shell(setup, wakeup_probe=probe(timeout_seconds=60))))
     hog.sh(setup.replace("/root", "/data"))
     listing = "(cd {}; du -s .; find . | wc -l)"
     left = hog.sh(listing.format("/data")).split()
