@@ -15,8 +15,9 @@ pub use mishap::{Mishap, mishap};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-/// No input is larger than a few hundred KiB, so a parser that needs more has believed a length.
-const MOST_HEAP_BYTES: u64 = 8 << 20;
+/// No input is larger than a few hundred KiB, and a run of empty protobuf messages grows 160 times as it is
+/// decoded. A parser that needs more has believed a length.
+const MOST_HEAP_BYTES: u64 = 64 << 20;
 /// For one case. It only ends hung ones.
 const PATIENCE: Duration = Duration::from_secs(120);
 
