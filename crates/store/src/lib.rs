@@ -52,6 +52,10 @@ pub enum Error {
         "the database's URL must be like postgres://USER:PASSWORD@HOST/NAME, with any / ? # in the password percent-encoded: {0}"
     )]
     BadUrl(String),
+    #[error(
+        "TLS to the database failed: {0}; in its URL, use a host that its certificate names and give a private CA with sslrootcert=FILE, or do without TLS with sslmode=disable"
+    )]
+    Tls(String),
     #[error("{}", describe(.0))]
     Database(sqlx::Error),
 }

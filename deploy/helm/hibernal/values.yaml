@@ -5,9 +5,12 @@ imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
 database:
-  # The Secret in ate-system that holds PostgreSQL's URL.
+  # The Secret in ate-system that holds PostgreSQL's URL. The server's certificate is verified, unless the
+  # URL has another sslmode, such as ?sslmode=disable for a server with no TLS.
   secret: hibernal-database
   key: url
+  # The key in that Secret of the server's CA, as PEM, if it is a private one.
+  caKey: ""
 
 storage:
   # Required: s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.

@@ -18,8 +18,11 @@ SETTINGS = ["fsync=off", "unix_socket_directories=", "max_connections=300"]
 
 
 class Postgres:
-    def __init__(self, address):
-        self.address = address
+    """It offers TLS only if it is given a `certificate`. Its URLs ask for none."""
+
+    def __init__(self, address, port=5432, certificate=None):
+        self.address, self.port = address, port
+        self._settings = [*SETTINGS, f"listen_addresses={address}", f"port={port}"]
         self._programs = Path(os.environ["POSTGRES_BIN"])
         nobody = pwd.getpwnam("nobody")
         # With `user=`, subprocess would call fork(), which gRPC's threads do not take well.
@@ -37,12 +40,20 @@ class Postgres:
         flags = ["--no-sync", "--encoding=UTF8", "--no-locale", "--username", USER, "--pwfile", password]
         initdb = [*self._as_nobody, self._programs / "initdb", *flags, "--auth=scram-sha-256", self._data]
         subprocess.run(initdb, stdout=subprocess.DEVNULL, check=True, cwd="/")
-        (self._data / "pg_hba.conf").write_text(f"host all all {SUBNET} scram-sha-256\n")
+        (self._data / "pg_hba.conf").write_text(
+            "".join(f"host all all {it} scram-sha-256\n" for it in (SUBNET, "127.0.0.0/8"))
+        )
+        if certificate:
+            for name, pem in [("server.crt", certificate.pem), ("server.key", certificate.key_pem)]:
+                (file := self._data / name).write_bytes(pem)
+                file.chmod(0o600)
+                os.chown(file, nobody.pw_uid, nobody.pw_gid)
+            self._settings.append("ssl=on")
         self._process = None
         self.start()
 
     def start(self):
-        settings = [f"--{it}" for it in (*SETTINGS, f"listen_addresses={self.address}")]
+        settings = [f"--{it}" for it in self._settings]
         command = [*self._as_nobody, self._programs / "postgres", "-D", self._data, *settings]
         with self.log_file.open("a") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd="/")
@@ -85,4 +96,4 @@ class Postgres:
         shutil.rmtree(self._directory)
 
     def _url(self, database):
-        return f"postgres://{USER}:{PASSWORD}@{self.address}:5432/{database}"
+        return f"postgres://{USER}:{PASSWORD}@{self.address}:{self.port}/{database}?sslmode=disable"

@@ -6,10 +6,12 @@ mod notices;
 mod pool;
 mod stamps;
 
+use std::env;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sqlx::postgres::PgConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -68,16 +70,37 @@ fn options(url: &str) -> Result<PgConnectOptions, Error> {
     if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
         return Err(Error::BadUrl("it has another form".into()));
     }
-    let options: PgConnectOptions = url.parse().map_err(|error| match error {
+    let url = url.parse().map_err(|error| Error::BadUrl(format!("{error}")))?;
+    let mut options = PgConnectOptions::from_url(&url).map_err(|error| match error {
         sqlx::Error::Configuration(cause) => Error::BadUrl(cause.to_string()),
         other => other.into(),
     })?;
+    // sqlx tells neither whether a mode was named nor which address it will dial.
+    let setting = |keys: &[&str], variable: &str| {
+        let given = url.query_pairs().filter(|(key, _)| keys.contains(&&**key)).last();
+        given.map(|(_, value)| value.into_owned()).or_else(|| env::var(variable).ok())
+    };
+    let has_mode =
+        setting(&["sslmode", "ssl-mode"], "PGSSLMODE").is_some_and(|it| it.parse::<PgSslMode>().is_ok());
+    let address = setting(&["hostaddr"], "PGHOSTADDR").filter(|it| it.parse::<IpAddr>().is_ok());
+    if !has_mode && !is_socket(&options) && !is_loopback(address.as_deref().unwrap_or(options.get_host())) {
+        options = options.ssl_mode(PgSslMode::VerifyFull);
+    }
     let name = options.get_application_name().unwrap_or("hibernal").to_owned();
     Ok(options.application_name(&name).statement_cache_capacity(256).disable_statement_logging())
 }
 
+fn is_socket(options: &PgConnectOptions) -> bool {
+    options.get_socket().is_some() || options.get_host().starts_with('/')
+}
+
+fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|it| it.to_canonical().is_loopback())
+}
+
 async fn migrate(pool: &Pool) -> Result<(), Error> {
-    let mut connection = pool.dial().await?;
+    let mut connection = pool.first_dial().await?;
     // Replicas that start together take turns, and an upgrade takes as long as the tables are large.
     connection
         .execute("BEGIN; SET LOCAL statement_timeout = '1h'; SELECT pg_advisory_xact_lock(0, 0)")

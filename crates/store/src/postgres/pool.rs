@@ -2,6 +2,7 @@
 //! statement wait for ever on a server that has vanished.
 
 use std::borrow::Cow;
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use futures::TryStreamExt;
@@ -11,6 +12,7 @@ use sqlx::{AssertSqlSafe, Connection, Either, Executor, PgConnection};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
+use super::is_socket;
 use crate::Error;
 use crate::sql::{Reader, Row, Statement, Value, sql};
 
@@ -51,8 +53,30 @@ impl Pool {
 
     /// A connection outside the pool.
     pub async fn dial(&self) -> Result<PgConnection, Error> {
+        self.first_dial().await.map_err(|error| match error {
+            // These settings have worked, so this is an outage, such as a certificate that has expired.
+            Error::Tls(_) => Error::Unavailable(error.to_string()),
+            other => other,
+        })
+    }
+
+    /// As `dial`, but a failure of TLS is put down to the settings, which no waiting mends.
+    pub async fn first_dial(&self) -> Result<PgConnection, Error> {
         let dial = async {
-            let mut connection = PgConnection::connect_with(&self.options).await?;
+            let connected = PgConnection::connect_with(&self.options).await;
+            let mut connection = connected.map_err(|error| match error {
+                sqlx::Error::Tls(cause) => Error::Tls(cause.to_string()),
+                // This is how rustls refuses a certificate.
+                sqlx::Error::Io(cause) if cause.kind() == ErrorKind::InvalidData => {
+                    Error::Tls(cause.to_string())
+                }
+                sqlx::Error::Io(cause)
+                    if cause.kind() == ErrorKind::NotFound && !is_socket(&self.options) =>
+                {
+                    Error::Tls("the file that sslrootcert, sslcert or sslkey names does not exist".into())
+                }
+                other => other.into(),
+            })?;
             connection.execute(SETTINGS).await?;
             Ok(connection)
         };

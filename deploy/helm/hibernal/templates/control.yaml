@@ -28,6 +28,9 @@ env:
 - name: HIBERNAL_DATABASE_URL
   valueFrom:
     secretKeyRef: {name: {{ .Values.database.secret | quote }}, key: {{ .Values.database.key | quote }}}
+{{- if .Values.database.caKey }}
+- {name: PGSSLROOTCERT, value: /run/database/ca.pem}
+{{- end }}
 {{- with .Values.storage.secret }}
 envFrom:
 - secretRef: {name: {{ quote . }}}
@@ -37,9 +40,16 @@ volumes:
   secret: {secretName: {{ .Values.credentialsSecret | quote }}, defaultMode: 0440}
 - name: settings
   configMap: {name: hibernal-control}
+{{- with .Values.database.caKey }}
+- name: database
+  secret: {secretName: {{ $.Values.database.secret | quote }}, items: [{key: {{ quote . }}, path: ca.pem}]}
+{{- end }}
 volumeMounts:
 - {name: credentials, mountPath: /run/credentials, readOnly: true}
 - {name: settings, mountPath: /run/settings, readOnly: true}
+{{- if .Values.database.caKey }}
+- {name: database, mountPath: /run/database, readOnly: true}
+{{- end }}
 {{- end }}
 {{- include "hibernal.role" (list . "control" (include "hibernal.control" .)) }}
 ---
