@@ -25,7 +25,7 @@ from rig.access import (
     running,
     workload_id,
 )
-from rig.api import names, ref, refused
+from rig.api import ate, names, ref, refused
 from rig.atespace import Atespace, unique
 from rig.certificates import Authority
 from rig.oidc_stand_in import AUDIENCE, CLIENT_ID, OidcStandIn, authentication_flags, new_key
@@ -33,6 +33,7 @@ from rig.server import Server
 from rig.waiting import until
 
 DAY = timedelta(days=1)
+GIB = 1 << 30
 # The server may end the handshake, or let it pass and ignore the certificate.
 NOT_TRUSTED = ("UNAVAILABLE", "UNAUTHENTICATED")
 
@@ -479,9 +480,30 @@ def test_each_user_gets_one_atespace_of_their_own(welcoming, background):
         assert user.api.GetAtespace(atespace={"name": home}).made_for == user.name
         [binding] = user.api.GetAtespaceAccessPolicy(atespace={"name": home}, name="default").bindings
         assert (binding.role, binding.members) == ("owner", [f"user:{user.name}"])
-        assert user.api.GetQuota(atespace={"name": home}).limit.actors == 3
+        limit = user.api.GetQuota(atespace={"name": home}).limit
+        assert limit == ate.Quota(actors=3, memory_bytes=8 * GIB, stored_bytes=20 * GIB)
     with refused("PERMISSION_DENIED"):
         users[1].api.ListActors(atespace=homes[0])
+
+
+def test_a_users_atespace_has_a_quota_that_only_a_global_owner_changes(tmp_path_factory):
+    default = ate.Quota(actors=100, memory_bytes=8 * GIB, stored_bytes=20 * GIB)
+    with running(tmp_path_factory, "--user-atespaces") as server:
+        user = User(server)
+        home = {"name": user.api.SignIn().atespace}
+        assert user.api.GetQuota(atespace=home).limit == default
+        assert server.api.GetQuota(atespace={"name": server.shared.name}).limit == ate.Quota()
+
+        assert server.api.SetQuota(atespace=home, quota={"actors": 1}).limit == ate.Quota(actors=1)
+        for lift in (user.api.SetQuota, user.api.DeleteAtespace):
+            with refused("PERMISSION_DENIED", "global role owner"):
+                lift(atespace=home)
+        user.api.SignIn()
+        assert user.api.GetQuota(atespace=home).limit == ate.Quota(actors=1)
+
+        assert server.api.SetQuota(atespace=home).limit == default
+        server.api.SetQuota(atespace=home, quota={"actors": 1})
+        server.api.DeleteAtespace(atespace=home)
 
 
 def test_signing_in_again_gives_back_no_role_that_was_taken_away(welcoming):

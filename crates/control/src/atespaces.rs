@@ -1,10 +1,12 @@
 //! Atespaces. The store's constraints keep one alive while anything is in it.
 
+use hibernal_api::access::Role;
 use hibernal_api::ate::{Atespace, DeleteOptions, ObjectRef};
 use hibernal_store::Error;
 use tonic::Status;
 
 use crate::Control;
+use crate::access::Caller;
 use crate::errors::{OnRecord, Result, check_guards};
 
 impl Control {
@@ -12,9 +14,18 @@ impl Control {
         self.create(atespace).await.inspect(|_| self.access.epoch.end())
     }
 
-    pub(crate) async fn delete_atespace(&self, name: ObjectRef, guards: DeleteOptions) -> Result<Atespace> {
+    pub(crate) async fn delete_atespace(
+        &self,
+        caller: &Caller,
+        name: ObjectRef,
+        guards: DeleteOptions,
+    ) -> Result<Atespace> {
         let atespace: Atespace = self.addressed(&name).await?;
         check_guards(&atespace, &guards.uid, guards.version)?;
+        // Its user's next sign-in would make it anew, without that quota.
+        if !atespace.made_for.is_empty() && atespace.quota.is_some() {
+            self.require(caller.user(), Role::Owner, "").await?;
+        }
         self.remove_idle_image_templates(Some(&name.name)).await?;
         match self.store.delete(&atespace).await {
             Err(Error::Dangling) => Err(Status::failed_precondition(format!(

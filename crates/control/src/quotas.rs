@@ -13,6 +13,8 @@ use crate::errors::{OnRecord, Result};
 use crate::locks::Turn;
 
 const MOST_REMEMBERED: usize = 4096;
+/// For an atespace that was made at sign-in, wherever the server's default sets no limit.
+const FOR_A_USER: Quota = Quota { actors: 100, memory_bytes: 8 << 30, stored_bytes: 20 << 30 };
 
 /// Each also needs room in storage.
 #[derive(Clone, Copy)]
@@ -93,7 +95,17 @@ impl Control {
     }
 
     fn limit(&self, atespace: &Atespace) -> Quota {
-        atespace.quota.unwrap_or(self.config.default_quota)
+        let default = self.config.default_quota;
+        let or = |limit: i64, otherwise| if limit > 0 { limit } else { otherwise };
+        match atespace.quota {
+            Some(own) => own,
+            None if atespace.made_for.is_empty() => default,
+            None => Quota {
+                actors: or(default.actors, FOR_A_USER.actors),
+                memory_bytes: or(default.memory_bytes, FOR_A_USER.memory_bytes),
+                stored_bytes: or(default.stored_bytes, FOR_A_USER.stored_bytes),
+            },
+        }
     }
 
     async fn memory_used(&self, atespace: &str) -> Result<i64> {

@@ -38,10 +38,10 @@ pub struct AccessOptions {
     /// Client certificates that may reach every actor through the gateway
     #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = HEADING)]
     pub ingress_allowed_spiffe_ids: Vec<String>,
-    /// Give each user an atespace of their own when they sign in
+    /// Give each user an atespace of their own, with a quota, when they sign in
     #[arg(long, help_heading = HEADING)]
     pub user_atespaces: bool,
-    /// For atespaces that have no quota of their own [default: none]
+    /// For atespaces that have no quota of their own [default: none, but actors=100,memory=8Gi,stored=20Gi for a user's]
     #[arg(long, value_name = "actors=N,memory=Q,stored=Q", value_parser = quota, help_heading = HEADING)]
     pub default_quota: Option<Quota>,
 }

@@ -12,7 +12,7 @@ use crate::locks::Taker;
 use crate::paging::within;
 
 serve! {
-    control_server::Control, |control, request, _caller|
+    control_server::Control, |control, request, caller|
 
     create_atespace(CreateAtespaceRequest) -> Atespace {
         control.create_atespace(given(request.atespace)).await
@@ -25,7 +25,7 @@ serve! {
         Ok(ListAtespacesResponse { atespaces, next_page_token })
     }
     delete_atespace(DeleteAtespaceRequest) -> Atespace {
-        control.delete_atespace(given(request.atespace), given(request.options)).await
+        control.delete_atespace(&caller, given(request.atespace), given(request.options)).await
     }
 
     create_actor_template(CreateActorTemplateRequest) -> ActorTemplate {
