@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import grpc
 import pytest
+import yaml
 from k8s_agent_sandbox.commands._process_stubs import process_pb2
 from k8s_agent_sandbox.models import PtySize
 
-from rig.paths import SANDBOXD
-from rig.pod_runtime import LOOPBACK, POWERLESS, shell
+from rig.paths import ROOT, SANDBOXD
+from rig.pod_runtime import LOOPBACK, OPEN, POWERLESS, shell
 from rig.waiting import PATIENCE, until
 
 TOKEN = "open-sesame"
@@ -73,20 +75,31 @@ def test_bad_flags_stop_it_with_their_cause(tmp_path):
     (tmp_path / "blank").write_text("\n")
     with socket.create_server((LOOPBACK, 0)) as taken:
         for flags, phrase in [
+            (["--root-dir=.", "--legacy-port=0"], f"--auth-token-sha256 or --auth-token-file, or {OPEN}"),
+            ([OPEN, f"--auth-token-sha256={DIGEST}"], "cannot be used with"),
             (["--auth-token-sha256=abc"], "64 hexadecimal digits"),
             ([f"--auth-token-sha256={hashlib.sha256().hexdigest()}"], "empty token"),
             (["--auth-token-file=missing"], "cannot read the token"),
             (["--auth-token-file=blank"], "must hold one token"),
             (["--auth-token-file=blank", f"--auth-token-sha256={DIGEST}"], "cannot be used with"),
             (["--legacy-time-limit=0s"], "above zero"),
-            (["--root-dir=blank/below"], "give --root-dir"),
-            (["--root-dir=.", f"--legacy-port={taken.getsockname()[1]}"], "see --legacy-port"),
-            (["--root-dir=.", "--legacy-port=0", "--", "missing"], 'cannot run "missing"'),
+            ([OPEN, "--root-dir=blank/below"], "give --root-dir"),
+            ([OPEN, "--root-dir=.", f"--legacy-port={taken.getsockname()[1]}"], "see --legacy-port"),
+            ([OPEN, "--root-dir=.", "--legacy-port=0", "--", "missing"], 'cannot run "missing"'),
         ]:
             command = [SANDBOXD, "--api=legacy", f"--listen-host={LOOPBACK}", *flags]
             result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
             assert result.returncode != 0
             assert phrase in result.stderr
+
+
+def test_the_guides_manifest_lets_in_an_sdk_that_has_no_token(start_runtime):
+    [manifest] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/pod-runtime.md").read_text(), re.DOTALL)
+    [main] = yaml.safe_load(manifest)["spec"]["podTemplate"]["spec"]["containers"]
+    assert OPEN in main["args"], "the rig would add it"
+    runtime = start_runtime(*main["args"])
+    for api in ("legacy", "sandboxd"):
+        assert runtime.sandbox(api).commands.run("echo in").stdout == "in\n"
 
 
 def test_it_copies_itself_and_needs_nothing_from_an_image(start_runtime, tmp_path):

@@ -1,4 +1,4 @@
-//! The optional token. Only its digest is kept, so comparing leaks nothing of it.
+//! The token. Only its digest is kept, so comparing leaks nothing of it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -21,6 +21,9 @@ pub struct Options {
     /// Requires the token in this file, which is read once
     #[arg(long, value_name = "FILE")]
     auth_token_file: Option<PathBuf>,
+    /// Requires no token: whoever reaches a port can run commands
+    #[arg(long)]
+    allow_unauthenticated: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -34,7 +37,13 @@ impl Token {
             ensure!(!token.is(b""), "--auth-token-sha256 is the digest of an empty token");
             return Ok(token);
         }
-        let Some(path) = &options.auth_token_file else { return Ok(Self(None)) };
+        if options.allow_unauthenticated {
+            return Ok(Self(None));
+        }
+        let path = options.auth_token_file.as_ref().context(
+            "no token is set: give --auth-token-sha256 or --auth-token-file, or --allow-unauthenticated \
+             to let whoever reaches the ports run commands",
+        )?;
         let contents = fs::read(path).with_context(|| format!("cannot read the token in {path:?}"))?;
         let token = contents.trim_ascii();
         let is_fit = !token.is_empty() && token.iter().all(u8::is_ascii_graphic);

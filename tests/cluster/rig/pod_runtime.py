@@ -25,10 +25,17 @@ from rig.waiting import PATIENCE, until
 
 LEGACY_PORT, REST_PORT, GRPC_PORT = 8888, 8080, 9090
 LOOPBACK = "127.0.0.1"
+OPEN = "--allow-unauthenticated"
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 SETTINGS = ("root", "nobody", "gvisor")
 POWERLESS = ("setpriv", "--bounding-set=-all", "--inh-caps=-all")
 NOBODY = (*POWERLESS, "--reuid=65534", "--regid=65534", "--clear-groups")
+
+
+def with_access(flags):
+    """Open to all, unless the flags choose."""
+    has_chosen = any(str(it).startswith(("--auth-token-", OPEN)) for it in flags)
+    return flags if has_chosen else (OPEN, *flags)
 
 
 def runtime_pod(*flags, metadata=None, container=None, **spec):
@@ -36,7 +43,7 @@ def runtime_pod(*flags, metadata=None, container=None, **spec):
     assert SANDBOXD.exists(), f"build {SANDBOXD} too"
     main = {
         "image": IMAGE,
-        "command": [SANDBOXD.name, *flags],
+        "command": [SANDBOXD.name, *with_access(flags)],
         "ports": [{"containerPort": port} for port in (LEGACY_PORT, REST_PORT, GRPC_PORT)],
         "readinessProbe": {
             "httpGet": {"path": "/v1/health", "port": REST_PORT},
@@ -74,7 +81,8 @@ class Runtime:
         self.root, self.log = directory / "root", directory / "log"
         self._cleanup = contextlib.ExitStack()
         ports = [f"--{name}-port=0" for name in ("legacy", "rest", "grpc")]
-        command = [program, f"--root-dir={self.root}", f"--listen-host={LOOPBACK}", *ports, *flags]
+        command = [program, f"--root-dir={self.root}", f"--listen-host={LOOPBACK}", *ports]
+        command += with_access(flags)
         command = wrapper(directory, command) if callable(wrapper) else [*wrapper, *command]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
