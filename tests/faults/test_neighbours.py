@@ -206,8 +206,9 @@ def test_a_tree_too_deep_to_save(hog, neighbour):
         set -e; cd /data; mkdir tree; name=$(printf %0250d 0)
         for n in $(seq 17); do mkdir top; mv tree top/$name; mv top tree; done
     )""")
-    with refused("INTERNAL", "4095 bytes", "still running"):
-        hog.suspend()
+    for mode in ("ASYNCHRONOUS", "SYNCHRONOUS"):
+        with refused("FAILED_PRECONDITION", "4095 bytes", "still running"):
+            hog.suspend(mode)
     assert hog.state == "RUNNING"
     neighbour.assert_healthy()
     hog.sh("mv /data/tree/0*/0*/0* /data/shorter")

@@ -91,6 +91,7 @@ impl Control {
             leave_worker(actor, ActorState::Suspended);
             note_completion(actor, exit_code);
         };
+        let mut is_saved = false;
         let save = async {
             if options.mode() != DurabilityMode::Synchronous {
                 return self.save(&actor, true, options.fidelity(), leave).await;
@@ -98,6 +99,7 @@ impl Control {
             // If the upload fails, the snapshot stays as a checkpoint of an actor that goes on.
             let mut exit_code = None;
             let saved = self.save(&actor, true, options.fidelity(), |_, code| exit_code = code).await?;
+            is_saved = true;
             self.revise(&self.upload_newest(saved).await?, |actor| leave(actor, exit_code)).await
         };
         let failure = match save.await {
@@ -110,7 +112,12 @@ impl Control {
         };
         tracing::warn!("cannot suspend actor {}: {}", id.key, failure.message());
         self.unwind_suspend(&name).await.map_err(|_| failure.clone())?;
-        let code = if failure.code() == Code::Unavailable { Code::Unavailable } else { Code::Internal };
+        let code = match failure.code() {
+            Code::Unavailable => Code::Unavailable,
+            // The caller can mend files that cannot be saved, but not storage that refuses an upload.
+            Code::FailedPrecondition if !is_saved => Code::FailedPrecondition,
+            _ => Code::Internal,
+        };
         Err(Status::new(code, format!("{}; the actor is still running", failure.message())))
     }
 

@@ -7,6 +7,7 @@ mod pack;
 mod unpack;
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::io::{self, Read, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -24,6 +25,27 @@ const LONGEST_ENTRY: u32 = 1 << 20;
 
 /// For a tree's entries together, since a workload chooses them and some are held in memory.
 const LONGEST_LISTING: usize = 256 << 20;
+
+/// The tree passes a limit of the format, and will until its owner changes it.
+#[derive(Debug)]
+struct PastLimit(String);
+
+impl fmt::Display for PastLimit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for PastLimit {}
+
+fn past_limit(message: String) -> io::Error {
+    io::Error::other(PastLimit(message))
+}
+
+/// Whether the tree is to blame for a failure, and not the machine.
+pub fn is_past_limit(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<PastLimit>())
+}
 
 /// Parents come before their children. A regular file's entry is followed by what the `Sink` says of its contents.
 #[derive(Clone, PartialEq, Message)]
@@ -105,7 +127,7 @@ fn count(total: &mut usize, bytes: usize) -> io::Result<()> {
         return Ok(());
     }
     let most = LONGEST_LISTING >> 20;
-    Err(io::Error::other(format!("there are too many files: their paths and attributes pass {most} MiB")))
+    Err(past_limit(format!("there are too many files: their paths and attributes pass {most} MiB")))
 }
 
 /// Sorted, so that equal trees give equal streams.
@@ -139,5 +161,8 @@ fn xattr_names(file: BorrowedFd<'_>) -> io::Result<Vec<Vec<u8>>> {
 }
 
 fn naming(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{:.200}: {error}", format!("{path:?}")))
+    move |error| {
+        let message = format!("{:.200}: {error}", format!("{path:?}"));
+        if is_past_limit(&error) { past_limit(message) } else { io::Error::new(error.kind(), message) }
+    }
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use prost::Message;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
-use super::{Entry, REDIRECT, Xattr, count, list, naming, open_directory, xattr_names};
+use super::{Entry, REDIRECT, Xattr, count, list, naming, open_directory, past_limit, xattr_names};
 use crate::TreeSummary;
 
 /// `PATH_MAX`, less its terminator.
@@ -78,7 +78,7 @@ impl<W: Sink> Packer<'_, W> {
     fn add(&mut self, parent: &OwnedFd, name: &OsStr, path: &Path) -> io::Result<FileType> {
         let path = path.as_os_str().as_bytes();
         if path.len() > LONGEST_PATH {
-            return Err(io::Error::other(format!("paths longer than {LONGEST_PATH} bytes cannot be saved")));
+            return Err(past_limit(format!("paths longer than {LONGEST_PATH} bytes cannot be saved")));
         }
         let stat = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
         let kind = FileType::from_raw_mode(stat.st_mode);
