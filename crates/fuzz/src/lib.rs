@@ -15,14 +15,18 @@ pub use mishap::{Mishap, mishap};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-/// No input is larger than a few hundred KiB, and a run of empty protobuf messages grows 160 times as it is
-/// decoded. A parser that needs more has believed a length.
-const MOST_HEAP_BYTES: u64 = 64 << 20;
+/// No input is larger than a few hundred KiB, so a parser that needs more has believed a length.
+const MOST_HEAP_BYTES: u64 = 8 << 20;
 /// For one case. It only ends hung ones.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Fails if `check` panics, hangs, or holds too much memory on this thread.
 pub fn run<S: Strategy>(cases: u32, inputs: S, check: impl Fn(S::Value)) {
+    run_within(MOST_HEAP_BYTES, cases, inputs, check);
+}
+
+/// As [`run`], for a parser that has a reason to need more memory.
+pub fn run_within<S: Strategy>(most_heap_bytes: u64, cases: u32, inputs: S, check: impl Fn(S::Value)) {
     let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let first = setting("HIBERNAL_FUZZ_SEED").unwrap_or(1);
     let end = Instant::now() + Duration::from_secs(setting("HIBERNAL_FUZZ_SECONDS").unwrap_or(0));
@@ -35,7 +39,7 @@ pub fn run<S: Strategy>(cases: u32, inputs: S, check: impl Fn(S::Value)) {
         let outcome = TestRunner::new(config).run(&inputs, |input| {
             let _ = heartbeat.send(seed);
             let held = most_held(|| check(input));
-            assert!(held <= MOST_HEAP_BYTES, "it held {held} bytes");
+            assert!(held <= most_heap_bytes, "it held {held} bytes");
             Ok(())
         });
         if let Err(failure) = outcome {

@@ -13,6 +13,9 @@ use crate::pack::PackWriter;
 const WORDS: &[&[u8]] =
     &[b"\xff\xff\xff\xff\x0f", b"\x80\x80", b"\x18\0", b"\x28\x01", b"\x20\x07", b"\x12\0", b"\x0b"];
 
+/// A run of empty protobuf messages grows 160 times as it is decoded.
+const MOST_HEAP_BYTES: u64 = 64 << 20;
+
 #[test]
 fn a_manifest_or_a_pack_is_refused_or_gives_the_bytes_that_were_stored() {
     let (dir, key, block) = (tempfile::tempdir().unwrap(), Secret([1; 32]), b"a block".repeat(20));
@@ -29,7 +32,8 @@ fn a_manifest_or_a_pack_is_refused_or_gives_the_bytes_that_were_stored() {
         Some(bytes)
     };
 
-    hibernal_fuzz::run(5000, (0..3u32, any::<u64>(), mishap(WORDS)), |(unused, disk_bytes, mishap)| {
+    let inputs = (0..3u32, any::<u64>(), mishap(WORDS));
+    hibernal_fuzz::run_within(MOST_HEAP_BYTES, 5000, inputs, |(unused, disk_bytes, mishap)| {
         let mut packs = vec![PackRef::default(); unused as usize];
         packs.push(pack.clone());
         let trees = [("memory".into(), Tree { packs: vec![unused], ..Default::default() })].into();
