@@ -224,6 +224,18 @@ def test_pressure_takes_pools_then_resident_copies_then_frozen_actors(start_serv
         assert actor.marks() == ["kept"] * 3
 
 
+def test_a_wake_that_the_machine_has_no_memory_for_is_refused_and_loses_nothing(start_server, tmp_path):
+    space = start_server().shared
+    running, stored = space.actor(), space.actor()
+    assert running.count() == stored.count() == 1
+    stored.suspend_to("LOCAL")
+    with reported_as_available(100 << 20, tmp_path):
+        with refused("RESOURCE_EXHAUSTED", "100 MiB of memory available"):
+            stored.resume()
+        assert (stored.state, running.count()) == ("SUSPENDED", 2)
+    assert stored.count() == 2
+
+
 def test_a_node_that_is_always_short_keeps_only_running_actors(start_server):
     server = start_server("--memory-reserve", str(2 * memory("MemAvailable")))
     running, frozen = server.shared.actor(), server.shared.actor()

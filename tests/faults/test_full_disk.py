@@ -1,4 +1,4 @@
-"""Getting out of a full disk. The other tests' disks are given more room from outside."""
+"""Keeping out of a full disk, and getting out of one. The other tests' disks are given more room from outside."""
 
 import shutil
 
@@ -22,4 +22,29 @@ def test_a_server_starts_on_a_full_disk_and_deleting_actors_makes_room(tmp_path)
             stage.disk.leave_free(0)
             actor.delete()
             until(lambda: shutil.disk_usage(stage.disk.path).free > 5 * MIB, "room")
+        stage.assert_all_is_well()
+
+
+def test_an_actor_that_outgrows_the_servers_disk_is_refused_and_nothing_is_lost(tmp_path):
+    def free():
+        return shutil.disk_usage(stage.disk.path).free
+
+    def write(actor, mib):
+        return actor.sh(f"dd if=/dev/zero of=/root/fill bs=1M count={mib} status=none", check=False)
+
+    with Stage(tmp_path, faults.kill, "--pool-memory", "0") as stage:
+        hog = stage.space.actor()
+        stage.disk.leave_free(200 * MIB)
+        assert "No space left" in write(hog, 400)
+        until(lambda: free() < 20 * MIB, "its writes to reach the server's disk")
+        assert free() > MIB
+        assert write(stage.bystander, 1) == ""
+
+        hog.sh("rm /root/fill")
+        until(lambda: free() > 150 * MIB, "the server to get the space back")
+        stage.disk.leave_free(1024 * MIB)
+        until(lambda: write(hog, 300) == "", "its ration to grow")
+        hog.suspend_to("REMOTE")
+        assert hog.sh("wc -c </root/fill") == str(300 * MIB)
+        stage.bystander.checkpoint()
         stage.assert_all_is_well()

@@ -4,6 +4,7 @@
 
 pub mod child;
 pub mod clock;
+pub mod file_system;
 pub mod heap;
 pub mod loop_device;
 #[cfg(feature = "memmap2")]

@@ -98,6 +98,7 @@ async fn fill(mut writer: Writer, running: &Running, fidelity: SnapshotFidelity)
     blocking(move || {
         let disk = sandbox.disk()?;
         sandbox.check_writes()?;
+        disk.give_back_freed();
         sandbox.spec().external_volumes().try_for_each(crate::volumes::sync)?;
         for tree in sandbox.spec().trees(fidelity >= SnapshotFidelity::Rootfs) {
             writer.add_tree(&tree.name(), disk.tree(tree)?.as_fd())?;

@@ -84,6 +84,7 @@ impl LocalNode {
         if request.insists_on_memory && launch.needs_other_worker {
             return Err(WakeError::Unfit(launch.reason.clone()));
         }
+        self.find_memory(launch.memory_bytes().unwrap_or(0)).await.map_err(WakeError::Refused)?;
         let gather = async {
             if *origin == Origin::Template {
                 self.pool.want_spares(&launch);

@@ -11,6 +11,7 @@ mod check;
 mod chores;
 mod crash;
 mod desk;
+mod disks;
 mod errors;
 mod fence;
 mod fit;
@@ -146,6 +147,7 @@ impl LocalNode {
         }
         let reserve = config.memory_reserve.unwrap_or(memory / 20);
         node.watcher.spawn(node.clone().watch_resources(reserve, config.memory));
+        node.watcher.spawn(node.clone().watch_disks());
         node.watcher.spawn(node.clone().tell_of_chores());
         node.watcher
             .spawn(node.closing.clone().run_until_cancelled_owned(node.clone().keep_sweeping_volumes()));

@@ -24,7 +24,10 @@ use crate::trust::Trust;
 const CACHE_SHARE: u64 = 8;
 const LARGEST_DEFAULT_CACHE: u64 = 16 << 30;
 const LONGEST_TURN: Duration = Duration::from_secs(2);
-const NEARLY_FULL_BYTES: u64 = 4 << 30;
+pub const NEARLY_FULL_BYTES: u64 = 4 << 30;
+/// Kept from actors, for the database, logs and snapshots: the disk's size divided by this, up to the next.
+const RESERVED_SHARE: u64 = 40;
+const MOST_RESERVED_BYTES: u64 = 256 << 20;
 
 pub struct Machine {
     pub host: Host,
@@ -98,9 +101,14 @@ impl Machine {
         }
     }
 
-    pub fn is_disk_nearly_full(&self) -> bool {
-        rustix::fs::statvfs(&self.data_dir)
-            .is_ok_and(|disk| disk.f_bavail * disk.f_frsize < NEARLY_FULL_BYTES)
+    /// What actors may still write, between them.
+    pub fn spare_disk_bytes(&self) -> u64 {
+        // A file system with no fixed size says that it has no blocks.
+        let disk = rustix::fs::statvfs(&self.data_dir).ok().filter(|disk| disk.f_blocks > 0);
+        disk.map_or(u64::MAX, |disk| {
+            let reserve = MOST_RESERVED_BYTES.min(disk.f_blocks * disk.f_frsize / RESERVED_SHARE);
+            (disk.f_bavail * disk.f_frsize).saturating_sub(reserve)
+        })
     }
 }
 
@@ -112,4 +120,11 @@ fn turns() -> usize {
 pub fn memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     system.totalram * u64::from(system.mem_unit)
+}
+
+/// A line of `/proc/meminfo`, in bytes.
+pub fn memory_statistic(name: &str) -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let line = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }

@@ -3,21 +3,26 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hibernal_api::node::Event;
+use hibernal_api::node::{Event, NeverFits};
 use hibernal_sandbox::blocking;
+use tonic::Status;
 
 use crate::LocalNode;
+use crate::machine::{memory_bytes, memory_statistic};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// Refilling at once would bring the shortage back.
 const CAUTION: Duration = Duration::from_secs(10);
+/// What a start needs beside the memory that it restores.
+const START_BYTES: u64 = 256 << 20;
+const AVAILABLE: &str = "MemAvailable";
 
 impl LocalNode {
     pub(crate) async fn watch_resources(self: Arc<Self>, reserve: u64, allowed: Option<u64>) {
         let mut last_short = None;
         while self.closing.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
             let unused = allowed.map(|bytes| bytes.saturating_sub(self.machine.host.memory_used()));
-            let available = available_bytes().into_iter().chain(unused).min();
+            let available = memory_statistic(AVAILABLE).into_iter().chain(unused).min();
             self.take_census(available);
             let lacking = available.map_or(0, |available| reserve.saturating_sub(available));
             if lacking > 0 {
@@ -32,6 +37,22 @@ impl LocalNode {
         }
     }
 
+    /// Refuses a start that the machine could make room for only by killing an actor.
+    pub(crate) async fn find_memory(&self, restored_bytes: u64) -> Result<(), Status> {
+        let needed = restored_bytes + START_BYTES;
+        while let Some(available) = memory_statistic(AVAILABLE).filter(|available| *available < needed) {
+            if !self.pool.drop_stock().await && !self.pool.keeping.free(needed - available).await {
+                self.offer_longest_frozen();
+                let (available, wanted) = (available >> 20, needed >> 20);
+                let refusal = Status::resource_exhausted(format!(
+                    "the worker has {available} MiB of memory available, and it needs {wanted}; suspend some actors"
+                ));
+                return Err(NeverFits::mark(refusal, needed > memory_bytes()));
+            }
+        }
+        Ok(())
+    }
+
     fn offer_longest_frozen(&self) {
         let instances = self.instances.read();
         let frozen =
@@ -40,10 +61,4 @@ impl LocalNode {
             let _ = self.events.send((running.actor.clone(), Event::ShouldMakeRoom));
         }
     }
-}
-
-fn available_bytes() -> Option<u64> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }

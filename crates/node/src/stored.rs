@@ -47,7 +47,7 @@ impl LocalNode {
 
     /// After a failed write, so that the next may succeed.
     pub(crate) async fn make_disk_room(&self) {
-        if self.machine.is_disk_nearly_full() {
+        if self.machine.spare_disk_bytes() < crate::machine::NEARLY_FULL_BYTES {
             self.pool.keeping.discard(|_| true).await;
             let vault = self.machine.vault.clone();
             blocking(move || vault.drop_plain()).await;

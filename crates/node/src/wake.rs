@@ -111,6 +111,7 @@ impl LocalNode {
             return Err(WakeError::Crashed(crash::of_start(&sandbox, &error)));
         }
         let hand_over = || {
+            self.ration_disk(&sandbox);
             if tier != WakeTier::Resident {
                 let identity = if is_golden { Identity::golden(template) } else { Identity::of(actor) };
                 identity.publish(&template.definition, &sandbox)?;

@@ -5,13 +5,14 @@
 //! ignores flushes, because only snapshots have to survive a power cut.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -19,9 +20,15 @@ use rustix::fs::{Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
+use crate::headroom;
+
 pub(crate) const MKFS: &str = "mkfs.ext4";
 const BYTES_PER_INODE: &str = "16384";
-const MOUNT_OPTIONS: [&str; 4] = ["nobarrier", "discard", "noinit_itable", "no_prefetch_block_bitmaps"];
+/// Not `discard`: with no journal, that has each removal of a file wait for the host.
+const MOUNT_OPTIONS: [&str; 3] = ["nobarrier", "noinit_itable", "no_prefetch_block_bitmaps"];
+/// How much of what is freed the host may go on holding.
+const MOST_STALE_BYTES: i64 = 16 << 20;
+const SECTOR_BYTES: i64 = 512;
 
 /// One of the directory trees that a sandbox writes to.
 #[derive(Clone, Copy, Debug)]
@@ -44,12 +51,16 @@ pub struct Disk {
     device: PathBuf,
     /// A mount that is attached nowhere.
     mount: OwnedFd,
+    /// [`Disk::surplus`], when the host last held nothing stale.
+    trimmed_at: AtomicI64,
 }
 
 impl Disk {
     pub(crate) fn open(device: PathBuf) -> Result<Self> {
         let mount = detached_mount(&device).with_context(|| format!("mounting {}", device.display()))?;
-        Ok(Self { device, mount })
+        let mut disk = Self { device, mount, trimmed_at: AtomicI64::default() };
+        disk.trimmed_at = disk.surplus().unwrap_or_default().into();
+        Ok(disk)
     }
 
     pub(crate) fn device(&self) -> &Path {
@@ -70,15 +81,40 @@ impl Disk {
         }
     }
 
-    pub(crate) fn used_bytes(&self) -> io::Result<u64> {
-        let root = open_directory(self.mount.as_fd(), ".")?;
+    pub fn used_bytes(&self) -> io::Result<u64> {
+        let root = self.root()?;
         let space = rustix::fs::fstatvfs(&root)?;
-        Ok(((space.f_blocks - space.f_bfree) * space.f_frsize)
-            .saturating_sub(crate::headroom::bytes(root.as_fd())))
+        Ok(((space.f_blocks - space.f_bfree) * space.f_frsize).saturating_sub(headroom::bytes(root.as_fd())))
+    }
+
+    /// Leaves the workload about this much free space, or with `None` all that there is.
+    pub fn ration(&self, free_bytes: Option<u64>) -> io::Result<()> {
+        headroom::leave(self.root()?.as_fd(), free_bytes.unwrap_or(u64::MAX))
+    }
+
+    /// Blocks. Returns to the host the space of what has been removed, once that is worth it.
+    pub fn give_back_freed(&self) {
+        let Some(surplus) = self.surplus() else { return };
+        if surplus - self.trimmed_at.load(Ordering::Relaxed) > MOST_STALE_BYTES {
+            self.trimmed_at.store(surplus, Ordering::Relaxed);
+            // It fails if the host's file system cannot make holes.
+            let _ = self.root().and_then(|root| hibernal_kernel::file_system::trim(root.as_fd()));
+        }
     }
 
     pub(crate) fn sync(&self) -> io::Result<()> {
-        Ok(rustix::fs::syncfs(open_directory(self.mount.as_fd(), ".")?)?)
+        Ok(rustix::fs::syncfs(self.root()?)?)
+    }
+
+    /// How many more bytes the device has been sent than are in use. It grows by what is freed or rewritten.
+    fn surplus(&self) -> Option<i64> {
+        let counts = Path::new("/sys/block").join(self.device.file_name()?).join("stat");
+        let sectors: i64 = fs::read_to_string(counts).ok()?.split_whitespace().nth(6)?.parse().ok()?;
+        Some(sectors * SECTOR_BYTES - self.used_bytes().ok()?.cast_signed())
+    }
+
+    fn root(&self) -> io::Result<OwnedFd> {
+        open_directory(self.mount.as_fd(), ".")
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -72,12 +73,13 @@ impl PackWriter {
         Ok(offset)
     }
 
-    /// The file is not synced.
+    /// The file is on its way to the disk, but not synced.
     pub(crate) fn finish(mut self) -> io::Result<(PackRef, tempfile::TempPath)> {
         self.write_frames(self.batch.len())?;
         let table_offset = self.checksum.count();
         let table = std::mem::take(&mut self.table);
         self.write(&self.cipher.seal(TABLE_PART, table))?;
+        hibernal_kernel::file_system::start_sync(self.file.as_fd());
         let pack = PackRef {
             uri: self.uri,
             key: self.key.0.into(),
