@@ -17,7 +17,7 @@ SECONDS = 60 * int(os.environ.get("HIBERNAL_SOAK_MINUTES", "30"))
 QUARTER_SAMPLES = 50
 # How far the last quarter's median may lie above the second's. The first is for caches and pools to fill.
 # A sandbox more in the pools is about 10 descriptors and 5 MiB of disk.
-ALLOWED = {"memory MiB": 16, "descriptors": 48, "threads": 16, "disk MiB": 32}
+ALLOWED = {"memory MiB": 16, "descriptors": 48, "threads": 16, "disk MiB": 16}
 
 
 def measure(stage):
@@ -34,6 +34,10 @@ def measure(stage):
 @pytest.mark.timeout(SECONDS + 600)
 def test_nothing_grows(tmp_path, record_property):
     with Stage(tmp_path, None) as stage:
+        # It would otherwise take an hour to reach its fixed size, and hide a leak meanwhile.
+        filler = stage.space.actor()
+        filler.fill_the_journal()
+        filler.delete()
         crowd, quarters = Crowd(stage, os.environ.get("HIBERNAL_SEED", "1")), []
         with crowd.at_work(may_fail=False) as check:
             for quarter in range(1, 5):

@@ -217,10 +217,7 @@ def test_a_watch_that_begins_amid_changes_misses_none(server, space, background)
 
 def test_a_revision_that_is_not_kept_is_out_of_range(server, space):
     actor, oldest = space.actor(), Watch(server, atespace=space.name).revision
-    # Together they pass the 64 MiB that is kept.
-    for number in range(140):
-        large = {str(number): "x" * 250 * 1024}
-        actor.update(parameters=large, annotations=large)
+    actor.fill_the_journal()
     for revision in (oldest, 1 << 60):
         with refused("OUT_OF_RANGE"):
             next(server.api.WatchActors(after_revision=revision))

@@ -100,6 +100,12 @@ class Actor(Workspace):
 
         return until(attempt, "an update")
 
+    def fill_the_journal(self):
+        """Makes more changes than the 64 MiB that are kept for watches."""
+        for number in range(140):
+            large = {str(number): "x" * 250 * 1024}
+            self.update(parameters=large, annotations=large)
+
     def change_template(self, template):
         return self.update(actor_template=ref(template))
 
