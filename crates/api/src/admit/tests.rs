@@ -27,7 +27,7 @@ resources: {limits: {cpuMillicores: 1000, memoryBytes: 1Gi}}
 fn create(from: &str, to: &str) -> ate::CreateActorTemplateRequest {
     assert!(TEMPLATE.contains(from), "{from}");
     let text = TEMPLATE.replacen(from, to, 1).replace("DIGEST", DIGEST);
-    let template = manifest::read_templates("test", text.as_bytes()).unwrap().remove(0).message;
+    let template = manifest::read::<ate::ActorTemplate>("test", text.as_bytes()).unwrap().remove(0).message;
     ate::CreateActorTemplateRequest { actor_template: Some(template) }
 }
 

@@ -87,10 +87,6 @@ pub fn read<M: Manifest>(file: &str, input: impl Read) -> Result<Vec<Document<M>
     messages.map_err(|mistake| error(Some(mistake.line), mistake.violation.to_string()))
 }
 
-pub fn read_templates(file: &str, input: impl Read) -> Result<Vec<Document<ActorTemplate>>, ManifestError> {
-    read(file, input)
-}
-
 fn read_text(input: impl Read) -> Result<String, String> {
     let mut input = input.take(MAX_BYTES as u64 + 1);
     let text = io::read_to_string(&mut input);

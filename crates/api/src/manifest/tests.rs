@@ -28,7 +28,7 @@ fn sample() -> String {
 
 fn all(text: &str) -> Vec<ActorTemplate> {
     let documents =
-        read_templates("t.yaml", text.as_bytes()).unwrap_or_else(|error| panic!("{error}\n{text}"));
+        read::<ActorTemplate>("t.yaml", text.as_bytes()).unwrap_or_else(|error| panic!("{error}\n{text}"));
     documents.into_iter().map(|document| document.message).collect()
 }
 
@@ -38,7 +38,7 @@ fn one(text: &str) -> ActorTemplate {
 }
 
 fn refusal(text: impl AsRef<[u8]>) -> String {
-    read_templates("t.yaml", text.as_ref()).unwrap_err().to_string()
+    read::<ActorTemplate>("t.yaml", text.as_ref()).unwrap_err().to_string()
 }
 
 fn admitted(template: ActorTemplate) -> ActorTemplate {
@@ -173,7 +173,7 @@ fn mistakes_name_the_file_line_field_and_fix() {
 #[test]
 fn the_apis_complaints_get_their_lines() {
     let text = "# first\ncontainers:\n- name: a\n- name: b\n  readyz:\n    http_get: {}\nworkerSelector: {}";
-    let origin = read_templates("t.yaml", text.as_bytes()).unwrap().remove(0).origin;
+    let origin = read::<ActorTemplate>("t.yaml", text.as_bytes()).unwrap().remove(0).origin;
     for (complaint, expected) in [
         (
             "actor_template.containers[1].wakeup_probe.http_get.port: a_b",
