@@ -72,10 +72,6 @@ def dial(member, port, tls, name=None):
     return tls.wrap_socket(plain, server_hostname=name or member.address)
 
 
-def routing(actor):
-    return actor.target | {"hibernal-token": actor.server.token}
-
-
 def test_either_gateway_wakes_an_actor_and_follows_it_to_another_node(cluster, actor):
     views = [gateway.view(actor) for gateway in cluster.gateways[:2]]
     counts = []
@@ -111,12 +107,12 @@ def test_an_upgrade_and_a_tunnel_reach_the_actor(cluster, app):
     gateway, tls = cluster.gateways[1], trusting(cluster.ca)
     with dial(gateway, 8080, tls) as stream:
         asking = {"connection": "upgrade", "upgrade": "websocket", "hibernal-port": "81"}
-        assert exchange(stream, "GET", "/", routing(app) | asking).status == 101
+        assert exchange(stream, "GET", "/", app.routing | asking).status == 101
         for message in (b"one", b"\0two"):
             stream.sendall(message)
             assert stream.recv(100) == message
     with dial(gateway, 8080, tls, "atenet-router.ate-system.svc") as tunnel:
-        assert exchange(tunnel, "CONNECT", "any:80", routing(app)).status == 200
+        assert exchange(tunnel, "CONNECT", "any:80", app.routing).status == 200
         assert exchange(tunnel, "GET", "/readyz", {}).read() == b"ok\n"
 
 
@@ -170,7 +166,7 @@ def test_a_relay_serves_only_gateways_and_nodes(cluster, app, own_ca, tmp_path):
         tls = trusting(cluster.ca, leaf)
         tls.check_hostname = False
         with contextlib.suppress(OSError), dial(cluster.node_of(app), 8445, tls) as stream:
-            return exchange(stream, "GET", "/readyz", routing(app) | {"hibernal-hops": "1"}).status
+            return exchange(stream, "GET", "/readyz", app.routing | {"hibernal-hops": "1"}).status
         return None
 
     assert [answer(own_ca.issue(f"{MEMBER}/{role}/a")) for role in ("gateway", "node")] == [200, 200]
@@ -186,7 +182,7 @@ def test_a_relay_serves_only_gateways_and_nodes(cluster, app, own_ca, tmp_path):
 
 def test_a_relay_takes_no_request_on_an_open_connection_once_its_certificate_ends(cluster, app, own_ca):
     def answer():
-        reply = exchange(stream, "GET", "/readyz", routing(app) | {"hibernal-hops": "1"})
+        reply = exchange(stream, "GET", "/readyz", app.routing | {"hibernal-hops": "1"})
         return reply.status, b"has expired" in reply.read()
 
     node = cluster.node_of(app)

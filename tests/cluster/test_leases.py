@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 import httpx
 import pytest
@@ -35,11 +34,6 @@ def server(site, uplink):
 @pytest.fixture(scope="module")
 def template(server, witness):
     return witness.template(server.shared)
-
-
-def is_frozen(actor, node):
-    """Whether gVisor's kernel is stopped."""
-    return "(stopped)" in Path(f"/proc/{node.view(actor).kernel_pid}/status").read_text()
 
 
 def assert_shut_in(actor, witness, while_live):
@@ -92,7 +86,7 @@ def test_a_lapse_freezes_only_what_may_fail_over_and_loses_nothing(server, space
     before = [actor.status for actor in actors]
 
     with outage(server, node):
-        until(lambda: is_frozen(fenced, node), "the lease to lapse", interval=0.1)
+        until(lambda: node.view(fenced).is_kernel_stopped, "the lease to lapse", interval=0.1)
         assert_shut_in(fenced, witness, while_live=waiting)
         assert waiting.count() == 2
 
@@ -148,7 +142,7 @@ def test_only_what_may_fail_over_leaves_a_node_that_is_not_known_to_be_dead(
         # The gateway learns from a refusal that its route is stale.
         until(lambda it=actor: it.request().is_success, "a new route")
         assert actor.count() == 2
-    assert is_frozen(moving, node)
+    assert node.view(moving).is_kernel_stopped
     assert node.state == "UNAVAILABLE"
 
     # The others wait, and lose nothing.

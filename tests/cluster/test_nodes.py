@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import random
 import signal
-from pathlib import Path
 
 import httpx
 import pytest
@@ -158,17 +157,14 @@ def readiness(node):
 
 
 def test_after_a_restart_what_may_fail_over_is_frozen_until_the_control_plane_speaks(cluster, space, node):
-    def is_frozen(actor):
-        return "(stopped)" in Path(f"/proc/{node.view(actor).kernel_pid}/status").read_text()
-
     actors = fenced, other = [space.actor(worker_selector=node.selector, policy=it) for it in (FAIL_OVER, {})]
     assert [actor.count() for actor in actors] == [1, 1]
     node.cut_off(*cluster.controls)
     node.kill()
     move_expiry(node, 3600)
     node.launch()
-    until(lambda: is_frozen(fenced), "it to be adopted")
-    assert (is_frozen(other), readiness(node)) == (False, 503)
+    until(lambda: node.view(fenced).is_kernel_stopped, "it to be adopted")
+    assert (node.view(other).is_kernel_stopped, readiness(node)) == (False, 503)
     node.heal()
     node.wait_until_ready()
     assert readiness(node) == 200

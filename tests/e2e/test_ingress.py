@@ -50,10 +50,6 @@ def ways_to_suspend(actor):
     return [actor.suspend, lambda: actor.suspend_to("LOCAL"), actor.suspend]
 
 
-def routing(actor):
-    return actor.target | {"hibernal-token": actor.server.token}
-
-
 def data(reply):
     return (line.removeprefix("data: ") for line in reply.iter_lines() if line)
 
@@ -91,7 +87,7 @@ def test_server_sent_events_arrive_one_by_one(client, app):
 def test_a_websocket_wakes_the_actor(server, app):
     url = server.config["gateway"].replace("http", "ws") + "/echo"
     for put_away in ways_to_suspend(app):
-        with connect(url, additional_headers=routing(app), proxy=None, open_timeout=PATIENCE) as websocket:
+        with connect(url, additional_headers=app.routing, proxy=None, open_timeout=PATIENCE) as websocket:
             for message in (b"abc", random.Random(2).randbytes(500_000)):
                 websocket.send(message)
                 assert websocket.recv(PATIENCE) == message[::-1]
@@ -100,7 +96,7 @@ def test_a_websocket_wakes_the_actor(server, app):
 
 def test_a_websocket_stays_open_across_checkpoints_and_forks(server, app):
     url = server.config["gateway"].replace("http", "ws") + "/echo"
-    with connect(url, additional_headers=routing(app), proxy=None, open_timeout=PATIENCE) as websocket:
+    with connect(url, additional_headers=app.routing, proxy=None, open_timeout=PATIENCE) as websocket:
         for save in (app.checkpoint, app.checkpoint, lambda: app.fork("fork")):
             websocket.send(b"before")
             save()
@@ -111,7 +107,7 @@ def test_a_websocket_stays_open_across_checkpoints_and_forks(server, app):
 
 
 def test_grpc_streams_both_ways_with_trailers(server, app):
-    metadata = [*routing(app).items(), ("hibernal-port", "50051")]
+    metadata = [*app.routing.items(), ("hibernal-port", "50051")]
     with grpc.insecure_channel(server.config["gateway"].removeprefix("http://")) as channel:
         chat = channel.stream_stream("/test.Echo/Chat")
         for put_away in ways_to_suspend(app):
@@ -225,7 +221,7 @@ def test_connect_reaches_other_ports_over_tls(start_server):
             reply.begin()
             return reply
 
-        assert exchange("CONNECT", "any:9000", routing(actor)).status == 200
+        assert exchange("CONNECT", "any:9000", actor.routing).status == 200
         for put_away in ways_to_suspend(actor):
             assert exchange("GET", "/readyz", {}).read() == b"ok\n"
             put_away()

@@ -12,6 +12,7 @@ from rig.certificates import Authority
 from rig.credential_stand_ins import CredentialConfig, GoogleStandIn, PlugInStandIn
 from rig.egress import Agent, clients
 from rig.internet import Internet
+from rig.oidc_stand_in import OidcStandIn
 from rig.server import Server
 
 OUTCOME = pytest.StashKey[Future]()
@@ -54,6 +55,12 @@ def company_ca(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stranger_ca(tmp_path_factory):
     return Authority(tmp_path_factory.mktemp("ca"), "Trusted by no one")
+
+
+@pytest.fixture(scope="module")
+def issuer(ca):
+    with contextlib.closing(OidcStandIn(ca)) as issuer:
+        yield issuer
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,7 +24,7 @@ from rig.atespace import SHELL, Atespace, unique
 from rig.certificates import Authority
 from rig.cli import assert_failed, started, table, try_it
 from rig.egress import Agent
-from rig.oidc_stand_in import OidcStandIn, authentication_flags
+from rig.oidc_stand_in import authentication_flags
 from rig.paths import IMAGES
 from rig.relay import Connection
 from rig.server import Server, up_command
@@ -57,12 +57,6 @@ def token_for(server, user):
 def cli(server, space):
     """Runs a verb in this test's atespace."""
     return lambda line, **options: server.cli(*line.split(), "-a", space.name, **options)
-
-
-@pytest.fixture(scope="module")
-def issuer(ca):
-    with contextlib.closing(OidcStandIn(ca)) as issuer:
-        yield issuer
 
 
 @pytest.fixture(scope="module")

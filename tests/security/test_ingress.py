@@ -18,7 +18,7 @@ from rig.api import Api, refused
 from rig.atespace import Atespace, unique
 from rig.browser import Browser, trusting
 from rig.egress import Agent, https
-from rig.oidc_stand_in import OidcStandIn, authentication_flags
+from rig.oidc_stand_in import authentication_flags
 from rig.relay import Relay
 from rig.waiting import PATIENCE, until
 
@@ -40,12 +40,6 @@ printf '#!/bin/sh\necho Content-Type: text/plain\necho\nenv\n' >$site/cgi-bin/en
 chmod +x $site/cgi-bin/env
 busybox httpd -p 8080 -h $site
 """
-
-
-@pytest.fixture(scope="module")
-def issuer(ca):
-    with contextlib.closing(OidcStandIn(ca)) as issuer:
-        yield issuer
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Every RPC against every role."""
 
-import contextlib
 import uuid
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ from rig.access import (
 from rig.api import LEGACY_METHODS, METHODS, path_of
 from rig.atespace import Atespace, unique
 from rig.certificates import Authority
-from rig.oidc_stand_in import OidcStandIn, authentication_flags
+from rig.oidc_stand_in import authentication_flags
 from rig.workspace import sample_calls
 
 # Those who have at least a role. Each call below is about the atespace `home`.
@@ -208,12 +207,6 @@ TABLE = [
     row("ateapi.DeleteActor", EDITORS, "NOT_FOUND", actor=GONE),
 ]
 each_row = pytest.mark.parametrize("row", TABLE, ids=lambda it: it.rpc)
-
-
-@pytest.fixture(scope="module")
-def issuer(ca):
-    with contextlib.closing(OidcStandIn(ca)) as issuer:
-        yield issuer
 
 
 @pytest.fixture(scope="module")

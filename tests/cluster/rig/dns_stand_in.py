@@ -5,6 +5,8 @@ import socketserver
 import struct
 import threading
 
+from rig.internet import asked_name
+
 A = 1
 ANSWERED, NO_SUCH_NAME = 0x8580, 0x8583
 
@@ -25,10 +27,7 @@ class DnsStandIn:
 
 
 def _answer(kubernetes, query):
-    labels, at = [], 12
-    while length := query[at]:
-        labels.append(query[at + 1 : at + 1 + length].decode())
-        at += 1 + length
+    labels, at = asked_name(query)
     (kind,) = struct.unpack_from("!H", query, at + 1)
     addresses = _ready(kubernetes, *labels[:2]) if labels[2:] == ["svc", "cluster", "local"] else []
     # Each points back at the question's name.

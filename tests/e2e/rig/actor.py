@@ -24,6 +24,11 @@ class Actor(Workspace):
         return self.server.api.GetActor(actor=self.ref)
 
     @property
+    def routing(self):
+        """The headers that take a request through the gateway to it."""
+        return self.target | {"hibernal-token": self.server.token}
+
+    @property
     def status(self):
         return self.get().status
 
@@ -176,6 +181,11 @@ class Actor(Workspace):
     @property
     def kernel_pid(self):
         return int((self.sandbox / "pid").read_text())
+
+    @property
+    def is_kernel_stopped(self):
+        """As it is while a gVisor actor is frozen."""
+        return "(stopped)" in Path(f"/proc/{self.kernel_pid}/status").read_text()
 
     def from_outside(self, script):
         """Whether a script succeeds in the running actor's /data. It needs no server."""

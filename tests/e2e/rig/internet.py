@@ -27,6 +27,15 @@ def unshare(kind):
         raise OSError(ctypes.get_errno(), "cannot make a namespace")
 
 
+def asked_name(query):
+    """The labels of the name in a DNS query, and the offset of the zero that ends them."""
+    labels, at = [], 12
+    while length := query[at]:
+        labels.append(query[at + 1 : at + 1 + length].decode())
+        at += 1 + length
+    return labels, at
+
+
 def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
@@ -115,10 +124,7 @@ class Internet:
         with contextlib.suppress(OSError):
             while True:
                 query, asker = resolver.recvfrom(512)
-                labels, at = [], 12
-                while length := query[at]:
-                    labels.append(query[at + 1 : at + 1 + length].decode())
-                    at += 1 + length
+                labels, at = asked_name(query)
                 self.queries.append(".".join(labels))
                 nxdomain = b"\x81\x83\0\1\0\0\0\0\0\0"
                 resolver.sendto(query[:2] + nxdomain + query[12 : at + 5], asker)
