@@ -28,6 +28,7 @@ pub struct Options {
     /// The kubelet's root directory
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
+    /// Where containerd listens
     #[arg(long, value_name = "PATH", default_value = "/run/containerd/containerd.sock")]
     containerd_socket: PathBuf,
     /// How much disk copies of snapshots may take
