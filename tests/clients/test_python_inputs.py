@@ -4,6 +4,7 @@ import io
 import json
 import random
 import tarfile
+import tracemalloc
 
 import grpc
 import hibernal
@@ -131,6 +132,17 @@ def test_a_download_stays_in_its_directory(tmp_path):
     entries = [(name, tarfile.SYMTYPE, target) for name, target in links.items()]
     assert _archive.unpack(archive(*entries, ("old-file", tarfile.REGTYPE, "")), into) == list(links)
     assert (kept.read_text(), sorted(it.name for it in tmp_path.iterdir())) == ("mine", ["into", "kept"])
+
+
+def test_a_download_does_not_keep_the_headers_that_it_has_read(tmp_path):
+    file = archive(*[("again", tarfile.DIRTYPE, "")] * 3000)
+    tracemalloc.start()
+    try:
+        _archive.unpack(file, tmp_path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 300_000
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -116,7 +116,9 @@ def unpack(archive: IO[bytes], destination: Path) -> list[str]:
 
     try:
         with tarfile.open(fileobj=archive, mode="r:", encoding="utf-8") as entries:
-            for entry in entries:
+            while entry := entries.next():
+                # It would keep every header until the end.
+                entries.members.clear()  # type: ignore[attr-defined]
                 parts = _parts(entry.name)
                 make_directory(parts if entry.isdir() else parts[:-1])
                 if entry.isdir():
