@@ -25,6 +25,16 @@ from rig.waiting import until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 CROWD = 10_000
+COUNT_COMPARISONS = """() => {
+    window.comparisons = 0;
+    const { get } = Object.getOwnPropertyDescriptor(Intl.Collator.prototype, "compare");
+    Object.defineProperty(Intl.Collator.prototype, "compare", {
+        get() {
+            comparisons++;
+            return get.call(this);
+        },
+    });
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -441,6 +451,14 @@ def test_ten_thousand_actors_keep_the_document_small(server, page):
     total, shown, table = page.locator(".total"), page.locator(".rows .name"), page.locator(".table")
     expect(total).to_have_text("10,000")
     expect(shown.first).to_have_text("agent-0")
+
+    # A newcomer finds its place, and leaves it, without the others being sorted again.
+    page.evaluate(COUNT_COMPARISONS)
+    newcomer = space.actor(name="agent-1a")
+    expect(shown.nth(2)).to_have_text("agent-1a")
+    newcomer.delete()
+    expect(shown.nth(2)).to_have_text("agent-2")
+    assert 0 < page.evaluate("comparisons") < 100
 
     table.evaluate("it => it.scrollTop = 5000 * it.querySelector('.rows .row').offsetHeight")
     expect(row(page, "agent-5000")).to_be_in_viewport()

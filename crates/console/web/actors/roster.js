@@ -29,8 +29,11 @@ export class Roster {
   #entries = new Map();
   /** While the server sends every actor again, those that it has not sent yet. @type {Set<string>} */
   #unconfirmed = new Set();
-  /** @type {Entry[] | undefined} */
-  #sorted;
+  /** As of the last time that it was asked for. @type {Entry[]} */
+  #sorted = [];
+  /** Since then. @type {Entry[]} */
+  #added = [];
+  #hasRemoved = false;
   #revision = "0";
   isComplete = false;
 
@@ -41,9 +44,11 @@ export class Roster {
 
   /** By atespace and name. */
   get actors() {
-    const byName = (/** @type {Entry} */ a, /** @type {Entry} */ b) =>
-      compare(path(a.metadata), path(b.metadata));
-    return (this.#sorted ??= [...this.#entries.values()].sort(byName));
+    if (this.#added.length > 0) this.#sorted = merged(this.#sorted, this.#added.splice(0).sort(byName));
+    if (this.#hasRemoved)
+      this.#sorted = this.#sorted.filter((it) => this.#entries.get(it.metadata.uid) === it);
+    this.#hasRemoved = false;
+    return this.#sorted;
   }
 
   /** @type {(signal: AbortSignal, inSight: () => Actor[], changed: () => void) => void} */
@@ -107,7 +112,7 @@ export class Roster {
       Object.assign(known, { labels: undefined }, actor, { status: { ...actor.status, tier } });
     } else {
       this.#entries.set(uid, actor);
-      this.#sorted = undefined;
+      this.#added.push(actor);
     }
   }
 
@@ -115,7 +120,7 @@ export class Roster {
   #remove(uid) {
     this.#entries.delete(uid);
     this.#unconfirmed.delete(uid);
-    this.#sorted = undefined;
+    this.#hasRemoved = true;
   }
 
   #unread() {
@@ -137,4 +142,27 @@ export class Roster {
       entry.status.tier = actor.status.tier;
     }
   }
+}
+
+/** @type {(a: Entry, b: Entry) => number} */
+const byName = (a, b) => compare(path(a.metadata), path(b.metadata));
+
+/**
+ * Joins two sorted lists. Comparing names is slow, so each of the few finds its place by bisection.
+ * @type {(many: Entry[], few: Entry[]) => Entry[]}
+ */
+function merged(many, few) {
+  const all = [];
+  let next = 0;
+  for (const entry of few) {
+    let [low, high] = [next, many.length];
+    while (low < high) {
+      const middle = (low + high) >> 1;
+      if (byName(many[middle], entry) <= 0) low = middle + 1;
+      else high = middle;
+    }
+    while (next < low) all.push(many[next++]);
+    all.push(entry);
+  }
+  return all.concat(many.slice(next));
 }
