@@ -50,6 +50,7 @@ pub struct E2b {
     api: Api,
     tokens: Tokens,
     door: Door,
+    orders: rest::Orders,
     users: envd::Users,
     watchers: Arc<envd::Watchers>,
 }
@@ -61,6 +62,7 @@ impl E2b {
             api: Api::over(own),
             tokens: Tokens::new(config.key),
             door: Door::default(),
+            orders: rest::Orders::default(),
             users: envd::Users::default(),
             watchers: Arc::default(),
             config,

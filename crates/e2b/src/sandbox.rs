@@ -27,7 +27,7 @@ const PAGE_SIZE: i32 = 100;
 pub const DEFAULT_TIMEOUT: u32 = 300;
 
 /// The actor's uid. It is written without dashes.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(Uuid);
 
 impl Id {

@@ -1,19 +1,15 @@
 //! Calls that describe sandboxes.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use hibernal_api::ate::{ActorState, ActorTemplate, Resources};
 use hibernal_api::hibernal::{ListUsageRequest, Usage};
 use http::StatusCode;
-use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
 
 use super::Caller;
-use super::page::Page;
 use super::snapshots::bare;
 use crate::sandbox::{Sandbox, time};
 use crate::tokens::Purpose;
@@ -83,25 +79,6 @@ impl Caller {
         Ok(wire::json(StatusCode::OK, &joined(summary, details)))
     }
 
-    pub async fn list(&self, query: &Query) -> Result<Response> {
-        let (filter, mut page) = (Filter::of(query)?, Page::new(query)?);
-        let listed = Sandbox::for_each(&self.api, &self.atespace, |sandbox| {
-            if filter.passes(&sandbox) {
-                page.offer(sandbox.started(), sandbox.id, sandbox);
-            }
-        });
-        listed.await?;
-        let (mut known, mut summaries) = (HashMap::new(), Vec::new());
-        for sandbox in page.items() {
-            let limits = match known.entry(&sandbox.actor.actor_template) {
-                Entry::Occupied(entry) => *entry.get(),
-                Entry::Vacant(entry) => *entry.insert(limits(&self.template_of(sandbox).await?)),
-            };
-            summaries.push(self.summary(sandbox, limits));
-        }
-        Ok(page.respond(&summaries))
-    }
-
     /// One sample, of now. No history is kept.
     pub async fn metrics(&self, sandbox: &Sandbox, query: &Query) -> Result<Response> {
         let wanted = query.parse("start")?.unwrap_or(0)..=query.parse("end")?.unwrap_or(i64::MAX);
@@ -134,7 +111,7 @@ impl Caller {
         })
     }
 
-    fn summary(&self, sandbox: &Sandbox, limits: Resources) -> Value {
+    pub fn summary(&self, sandbox: &Sandbox, limits: Resources) -> Value {
         let summary = json!({
             "state": state(sandbox),
             "startedAt": rfc3339(sandbox.started()),
@@ -150,39 +127,7 @@ impl Caller {
     }
 }
 
-struct Filter<'a> {
-    metadata: Vec<(String, String)>,
-    states: Vec<&'a str>,
-    template: Option<&'a str>,
-    started_after: std::time::SystemTime,
-}
-
-impl<'a> Filter<'a> {
-    fn of(query: &'a Query) -> Result<Self> {
-        let states: Vec<_> = query.get("state").unwrap_or("running,paused").split(',').collect();
-        if states.iter().any(|state| !["running", "paused"].contains(state)) {
-            return Err(Status::invalid_argument("state must be running, paused or both"));
-        }
-        // The SDKs encode each key and value once more than a query within a query needs.
-        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let pairs = form_urlencoded::parse(query.get("metadata").unwrap_or_default().as_bytes());
-        Ok(Self {
-            metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
-            states,
-            template: query.get("template").map(bare),
-            started_after: time(query.parse("startedAfter")?).unwrap_or(UNIX_EPOCH),
-        })
-    }
-
-    fn passes(&self, sandbox: &Sandbox) -> bool {
-        self.metadata.iter().all(|(key, value)| sandbox.options.metadata.get(key) == Some(value))
-            && self.states.contains(&state(sandbox))
-            && self.template.is_none_or(|template| template == bare(&sandbox.options.template))
-            && sandbox.started() >= self.started_after
-    }
-}
-
-fn state(sandbox: &Sandbox) -> &'static str {
+pub fn state(sandbox: &Sandbox) -> &'static str {
     if sandbox.deadline().is_some() { "running" } else { "paused" }
 }
 
@@ -205,7 +150,7 @@ fn metric(before: &Usage, after: &Usage) -> Value {
     })
 }
 
-fn limits(template: &ActorTemplate) -> Resources {
+pub fn limits(template: &ActorTemplate) -> Resources {
     template.resources.and_then(|resources| resources.limits).unwrap_or_default()
 }
 

@@ -3,6 +3,7 @@
 mod create;
 mod info;
 mod lifecycle;
+mod list;
 mod page;
 mod snapshots;
 
@@ -14,6 +15,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use tonic::Status;
 
+pub use self::list::Orders;
 use crate::E2b;
 use crate::sandbox::{Id, Sandbox, missing};
 use crate::wire::{self, Query, Response, Upload, header, parse};
