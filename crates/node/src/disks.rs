@@ -4,12 +4,13 @@
 //! are left only as much free space as it has, and a workload gets `ENOSPC` while nothing is lost yet.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use hibernal_sandbox::{Sandbox, blocking};
 
 use crate::LocalNode;
+use crate::instance::Running;
 use crate::machine::{Machine, NEARLY_FULL_BYTES, memory_statistic};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -23,21 +24,27 @@ impl LocalNode {
     pub(crate) async fn watch_disks(self: Arc<Self>) {
         let mut sizes = HashMap::new();
         while self.closing.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
-            let awake: Sandboxes = (self.instances.read().values())
-                .filter(|running| running.meter.lock().frozen_since.is_none())
+            self.writers.lock().retain(|running| running.strong_count() > 0);
+            let writers: Vec<_> = self.writers.lock().iter().filter_map(Weak::upgrade).collect();
+            // A frozen actor writes nothing, but must thaw to a current ration.
+            let with_frozen = !sizes.is_empty() || self.machine.spare_disk_bytes() < NEARLY_FULL_BYTES;
+            let awake: Sandboxes = (writers.into_iter())
+                .filter(|running| with_frozen || running.meter.lock().frozen_since.is_none())
                 .map(|running| (running.actor.uid.clone(), running.sandbox.clone()))
                 .collect();
-            if !awake.is_empty() {
-                let machine = self.machine.clone();
-                sizes = blocking(move || share_out(&machine, &awake, &sizes)).await;
-            }
+            let machine = self.machine.clone();
+            sizes = match awake[..] {
+                [] => HashMap::new(),
+                _ => blocking(move || share_out(&machine, &awake, &sizes)).await,
+            };
         }
     }
 
     /// Before a workload runs, which it would otherwise do for a period with an old ration or none.
-    pub(crate) fn ration_disk(&self, sandbox: &Sandbox) {
+    pub(crate) fn ration_disk(&self, running: &Arc<Running>) {
         let spare = self.machine.spare_disk_bytes();
-        ration(sandbox, Some(spare).filter(|spare| *spare < NEARLY_FULL_BYTES));
+        ration(&running.sandbox, Some(spare).filter(|spare| *spare < NEARLY_FULL_BYTES));
+        self.writers.lock().push(Arc::downgrade(running));
     }
 }
 

@@ -13,6 +13,7 @@ use tracing::{Instrument, info_span};
 use crate::errors::{cancelled, failed};
 use crate::launch::{Launch, Memory};
 use crate::pool::Kept;
+use crate::room::Seat;
 use crate::{LocalNode, identity};
 
 pub struct Furnished {
@@ -29,6 +30,8 @@ pub struct Start {
     pub launch: Arc<Launch>,
     pub memory: Option<Memory>,
     pub turn: DropGuard,
+    /// For the memory that it has yet to take.
+    pub seat: Seat,
 }
 
 impl LocalNode {
@@ -84,7 +87,7 @@ impl LocalNode {
         if request.insists_on_memory && launch.needs_other_worker {
             return Err(WakeError::Unfit(launch.reason.clone()));
         }
-        self.find_memory(launch.memory_bytes().unwrap_or(0)).await.map_err(WakeError::Refused)?;
+        let seat = self.find_memory(launch.memory_bytes().unwrap_or(0)).await.map_err(WakeError::Refused)?;
         let gather = async {
             if *origin == Origin::Template {
                 self.pool.want_spares(&launch);
@@ -101,7 +104,7 @@ impl LocalNode {
             )
             .context("cannot read its snapshot")?;
             let turn = self.machine.turn().instrument(info_span!("queue")).await;
-            anyhow::Ok((Start { launch, memory, turn }, files))
+            anyhow::Ok((Start { launch, memory, turn, seat }, files))
         };
         let (start, files) = unless_cancelled(cancel, gather).await?;
         let launch = &start.launch;

@@ -141,7 +141,7 @@ impl LocalNode {
         let sockets = Sockets { connections, dns, steering };
         let lasting_calls = Arc::new(Gate::default());
         lasting_calls.open();
-        Ok(Arc::new(Running {
+        let running = Arc::new(Running {
             lasting_calls,
             agenda: Mutex::default(),
             runtime: self.machine.describe_runtime(&sandbox.spec().runtime.id),
@@ -164,7 +164,9 @@ impl LocalNode {
             last_capture: Mutex::default(),
             seat: Mutex::new(Some(seat)),
             crash: OnceLock::new(),
-        }))
+        });
+        self.ration_disk(&running);
+        Ok(running)
     }
 
     pub(crate) fn enlist(&self, running: &Arc<Running>) {

@@ -41,7 +41,7 @@ mod workload;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -49,7 +49,7 @@ use hibernal_api::lease::Lease;
 use hibernal_api::names::ActorKey;
 use hibernal_api::node::{ActorId, Event};
 pub use hibernal_snapshot::view::serve as serve_view;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -106,7 +106,11 @@ pub struct LocalNode {
     logs: Logs,
     volumes: Volumes,
     instances: RwLock<HashMap<ActorKey, Arc<Running>>>,
+    /// Those, and the ones that are still starting.
+    writers: Mutex<Vec<Weak<Running>>>,
     room: Arc<Room>,
+    /// The memory of the restores that are under way.
+    restoring: Arc<Room>,
     lease: Option<Arc<Lease>>,
     drain_timeout: Duration,
     events: Events,
@@ -129,6 +133,8 @@ impl LocalNode {
             logs: Logs::new(config.data_dir.join("logs")),
             volumes: Volumes::new(config.volume_dir.clone()),
             instances: RwLock::default(),
+            writers: Mutex::default(),
+            restoring: Room::new(usize::MAX, None),
             room: Room::new(
                 config.max_actors,
                 config.overcommit.map(|ratio| (offered as f64 * ratio) as u64),

@@ -9,6 +9,7 @@ use tonic::Status;
 
 use crate::LocalNode;
 use crate::machine::{memory_bytes, memory_statistic};
+use crate::room::Seat;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// Refilling at once would bring the shortage back.
@@ -37,20 +38,25 @@ impl LocalNode {
         }
     }
 
-    /// Refuses a start that the machine could make room for only by killing an actor.
-    pub(crate) async fn find_memory(&self, restored_bytes: u64) -> Result<(), Status> {
-        let needed = restored_bytes + START_BYTES;
-        while let Some(available) = memory_statistic(AVAILABLE).filter(|available| *available < needed) {
-            if !self.pool.drop_stock().await && !self.pool.keeping.free(needed - available).await {
+    /// Refuses a start that the machine could make room for only by killing an actor. Until the seat is
+    /// dropped, later starts count on these bytes being gone.
+    pub(crate) async fn find_memory(&self, restored_bytes: u64) -> Result<Seat, Status> {
+        let (needed, promised) = (restored_bytes + START_BYTES, || self.restoring.taken().1.unsigned_abs());
+        let can_fit = needed <= memory_bytes();
+        while let Some(available) = memory_statistic(AVAILABLE).map(|it| it.saturating_sub(promised()))
+            && available < needed
+        {
+            if can_fit {
+                if self.pool.drop_stock().await || self.pool.keeping.free(needed - available).await {
+                    continue;
+                }
                 self.offer_longest_frozen();
-                let (available, wanted) = (available >> 20, needed >> 20);
-                let refusal = Status::resource_exhausted(format!(
-                    "the worker has {available} MiB of memory available, and it needs {wanted}; suspend some actors"
-                ));
-                return Err(NeverFits::mark(refusal, needed > memory_bytes()));
             }
+            let (available, needed) = (available >> 20, needed >> 20);
+            let lack = format!("the worker has {available} MiB of memory available, and it needs {needed}");
+            return Err(NeverFits::mark(Status::resource_exhausted(lack), !can_fit));
         }
-        Ok(())
+        Ok(self.restoring.squeeze_in(restored_bytes))
     }
 
     fn offer_longest_frozen(&self) {

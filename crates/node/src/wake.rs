@@ -111,7 +111,6 @@ impl LocalNode {
             return Err(WakeError::Crashed(crash::of_start(&sandbox, &error)));
         }
         let hand_over = || {
-            self.ration_disk(&sandbox);
             if tier != WakeTier::Resident {
                 let identity = if is_golden { Identity::golden(template) } else { Identity::of(actor) };
                 identity.publish(&template.definition, &sandbox)?;
@@ -151,7 +150,7 @@ async fn get_ready(
     start: Option<Start>,
 ) -> Result<(), Box<ActorCrash>> {
     let sandbox = &running.sandbox;
-    if let Some(Start { launch, memory, turn }) = start {
+    if let Some(Start { launch, memory, turn, seat: _held }) = start {
         let phase = if memory.is_some() { info_span!("restore") } else { info_span!("boot") };
         launch.start(sandbox, memory, true, request.exit_code).instrument(phase).await?;
         drop(turn);

@@ -51,7 +51,7 @@ pub struct Disk {
     device: PathBuf,
     /// A mount that is attached nowhere.
     mount: OwnedFd,
-    /// [`Disk::surplus`], when the host last held nothing stale.
+    /// The least [`Disk::surplus`] since the host last held nothing stale.
     trimmed_at: AtomicI64,
 }
 
@@ -95,15 +95,11 @@ impl Disk {
     /// Blocks. Returns to the host the space of what has been removed, once that is worth it.
     pub fn give_back_freed(&self) {
         let Some(surplus) = self.surplus() else { return };
-        if surplus - self.trimmed_at.load(Ordering::Relaxed) > MOST_STALE_BYTES {
+        if surplus - self.trimmed_at.fetch_min(surplus, Ordering::Relaxed) > MOST_STALE_BYTES {
             self.trimmed_at.store(surplus, Ordering::Relaxed);
             // It fails if the host's file system cannot make holes.
             let _ = self.root().and_then(|root| hibernal_kernel::file_system::trim(root.as_fd()));
         }
-    }
-
-    pub(crate) fn sync(&self) -> io::Result<()> {
-        Ok(rustix::fs::syncfs(self.root()?)?)
     }
 
     /// How many more bytes the device has been sent than are in use. It grows by what is freed or rewritten.
@@ -113,7 +109,7 @@ impl Disk {
         Some(sectors * SECTOR_BYTES - self.used_bytes().ok()?.cast_signed())
     }
 
-    fn root(&self) -> io::Result<OwnedFd> {
+    pub(crate) fn root(&self) -> io::Result<OwnedFd> {
         open_directory(self.mount.as_fd(), ".")
     }
 }

@@ -85,6 +85,8 @@ pub struct Sandbox {
     kernel: Option<AsyncFd<OwnedFd>>,
     /// Taken by `destroy`, because closing these can block.
     mounts: Mutex<Option<Arc<Mounts>>>,
+    /// Why its disk failed to sync, if it ever has.
+    lost_writes: Mutex<Option<String>>,
     /// A `runsc restore` that is still tidying up after the workload has gone on.
     pub(crate) restoring: Mutex<Option<JoinHandle<Result<()>>>>,
 }
@@ -147,6 +149,7 @@ impl Sandbox {
             guests,
             kernel,
             mounts: Mutex::new(Some(Arc::new(mounts))),
+            lost_writes: Mutex::default(),
             restoring: Mutex::default(),
         })
     }

@@ -30,10 +30,12 @@ impl Sandbox {
     pub fn check_writes(&self) -> Result<()> {
         // The kernel tells of it only once.
         let marker = self.place.dir.join("lost-writes");
-        if let Err(error) = self.disk()?.sync() {
-            fs::write(&marker, error.to_string())?;
+        let mut lost = self.lost_writes.lock();
+        if let Err(error) = rustix::fs::syncfs(self.disk()?.root()?) {
+            // For the next server too, if the host's disk has room.
+            let _ = fs::write(&marker, lost.insert(error.to_string()));
         }
-        let Ok(cause) = fs::read_to_string(marker) else { return Ok(()) };
+        let Some(cause) = lost.clone().or_else(|| fs::read_to_string(marker).ok()) else { return Ok(()) };
         bail!("the host's disk lost some of its files' contents ({cause}); make room, and revert it")
     }
 
