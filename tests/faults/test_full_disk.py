@@ -1,4 +1,4 @@
-"""Keeping out of a full disk, and getting out of one. The other tests' disks are given more room from outside."""
+"""Keeping out of a full disk, and getting out of one. Other tests give theirs more room from outside."""
 
 import shutil
 
