@@ -1,5 +1,6 @@
 """Keeping out of a full disk, and getting out of one. Other tests give theirs more room from outside."""
 
+import os
 import shutil
 
 from rig import faults
@@ -32,11 +33,19 @@ def test_an_actor_that_outgrows_the_servers_disk_is_refused_and_nothing_is_lost(
     def write(actor, mib):
         return actor.sh(f"dd if=/dev/zero of=/root/fill bs=1M count={mib} status=none", check=False)
 
+    def has_filled_the_disk():
+        # While it writes, its ration errs on the small side.
+        append = "dd if=/dev/zero bs=1M count=1 status=none >>/root/fill"
+        assert "No space left" in hog.sh(f"for n in $(seq 400); do {append} || break; done", check=False)
+        return free() < 50 * MIB
+
     with Stage(tmp_path, faults.kill, "--pool-memory", "0") as stage:
         hog = stage.space.actor()
+        # The server's reserve is a share of the disk's size, and this makes it about 25 MiB.
+        with open(stage.disk.path / "other", "wb") as other:
+            os.posix_fallocate(other.fileno(), 0, 700 * MIB)
         stage.disk.leave_free(200 * MIB)
-        assert "No space left" in write(hog, 400)
-        until(lambda: free() < 20 * MIB, "its writes to reach the server's disk")
+        until(has_filled_the_disk, "its writes to reach the server's disk")
         assert free() > MIB
         assert write(stage.bystander, 1) == ""
 
